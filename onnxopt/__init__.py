@@ -1,0 +1,1 @@
+"""onnxopt makes ONNX models measurably faster, never changes their meaning, and shows both."""

@@ -1,0 +1,281 @@
+"""The graph that passes edit: values, nodes, and a journal that can take any edit back.
+
+Nodes are kept in no order, and a subgraph reads outer values directly. Every edit is O(1).
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from onnxopt.errors import InputError
+from onnxopt.graph.tensor import Tensor
+from onnxopt.graph.types import Type
+from onnxopt.symbolic import Shape
+
+_serials = itertools.count()
+_UNKNOWN = Type()
+
+
+class Value:
+    """An input, a constant or a node's result.
+
+    `name` is a wish that saving grants if it can: None has no preference, and "" marks an output left out.
+    `const` holds the elements of a true constant, and `default` those of an input that a caller may override.
+    `info` is what the file declared, which is evidence for a model's inputs and a mere hint elsewhere.
+    """
+
+    __slots__ = ("const", "default", "info", "name", "producer", "type", "uses")
+
+    def __init__(self, name: str | None = None, const: Tensor | None = None) -> None:
+        self.name, self.const = name, const
+        self.producer: Node | None = None
+        self.uses: dict[tuple[Node, int], None] = {}
+        self.default: Tensor | None = None
+        self.info: onnx.ValueInfoProto | None = None
+        self.type = _UNKNOWN
+
+    @property
+    def dtype(self) -> int:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        """The dimensions of a value whose rank is known."""
+        assert self.type.shape is not None, f"the rank of {self} is unknown"
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def consumers(self) -> list[Node]:
+        """The nodes that read it, each once. A graph's `sink` reads its outputs."""
+        return list(dict.fromkeys(node for node, _ in self.uses))
+
+    @property
+    def sole_consumer(self) -> Node | None:
+        return next(iter(self.uses))[0] if len(self.uses) == 1 else None
+
+    def made_by(self, *ops: str) -> Node | None:
+        """The producer, if it is one of these operators."""
+        return self.producer if self.producer and self.producer.op in ops else None
+
+    def __bool__(self) -> bool:
+        return self is not ABSENT
+
+    def __repr__(self) -> str:
+        return repr(self.const) if self.const else f"%{self.name or id(self) % 99991}" if self else "_"
+
+
+ABSENT = Value("")
+"""Stands for an optional input that is left out. It is the only false value."""
+
+
+class Node:
+    """One operator application. Its operator and attributes never change; a rewrite makes a new node.
+
+    `op` is "Conv" in the default domain and "domain::Name" in any other. Attributes are plain Python: numbers,
+    strings, tuples of them, a Tensor, a Graph, or the AttributeProto itself for rarer kinds. `origin` is the
+    NodeProto that it was read from, and `place` where it would like to stand in the saved file.
+    """
+
+    __slots__ = ("attrs", "graph", "inputs", "name", "op", "origin", "outputs", "place", "serial", "subgraphs")
+
+    def __init__(
+        self, graph: Graph, op: str, inputs: Iterable[Value], outputs: Sequence[Value], attrs: Mapping[str, Any]
+    ) -> None:
+        self.graph, self.op, self.inputs, self.outputs, self.attrs = graph, op, list(inputs), outputs, attrs
+        self.name = ""
+        self.origin: onnx.NodeProto | None = None
+        self.serial = self.place = next(_serials)
+        self.subgraphs: list[Graph] = []
+        for attribute in attrs.values():
+            if isinstance(attribute, Graph):
+                self.subgraphs.append(attribute)
+            elif isinstance(attribute, tuple) and attribute and isinstance(attribute[0], Graph):
+                self.subgraphs += attribute
+        for subgraph in self.subgraphs:
+            subgraph.owner = self
+        for value in outputs:
+            value.producer = self
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def alive(self) -> bool:
+        return self in self.graph.nodes
+
+    def input(self, index: int) -> Value:
+        return self.inputs[index] if index < len(self.inputs) else ABSENT
+
+    def operands(self) -> list[Value]:
+        """Every value that it reads, including those that its subgraphs capture."""
+        if not self.subgraphs:
+            return self.inputs
+        return [*self.inputs, *(value for subgraph in self.subgraphs for value in subgraph.captures())]
+
+    def __repr__(self) -> str:
+        attrs = "".join(f" {key}={value}" for key, value in self.attrs.items())
+        return f"{', '.join(map(repr, self.outputs))} = {self.op}({', '.join(map(repr, self.inputs))}){attrs}"
+
+
+class Journal:
+    """The edits that can still be taken back: (node, slot, old value), where ADDED and REMOVED are slots too."""
+
+    ADDED, REMOVED = -1, -2
+
+    def __init__(self) -> None:
+        self.edits: list[tuple[Node, int, Value]] = []
+
+    def mark(self) -> int:
+        return len(self.edits)
+
+    def undo(self, mark: int) -> None:
+        while len(self.edits) > mark:
+            node, slot, old = self.edits.pop()
+            if slot == self.ADDED:
+                _unlink(node)
+            elif slot == self.REMOVED:
+                _link(node)
+            else:
+                _rewire(node, slot, old)
+
+
+def _link(node: Node) -> None:
+    node.graph.nodes[node] = None
+    for slot, value in enumerate(node.inputs):
+        if value is not ABSENT:
+            value.uses[node, slot] = None
+
+
+def _unlink(node: Node) -> None:
+    del node.graph.nodes[node]
+    for slot, value in enumerate(node.inputs):
+        value.uses.pop((node, slot), None)
+
+
+def _rewire(node: Node, slot: int, value: Value) -> None:
+    node.inputs[slot].uses.pop((node, slot), None)
+    node.inputs[slot] = value
+    if value is not ABSENT:
+        value.uses[node, slot] = None
+
+
+class Graph:
+    """A model's graph or a subgraph.
+
+    The outputs are the inputs of `sink`, a node that is not among `nodes`, so they follow replacements like any
+    other use. Their names and declared types stand apart in `output_infos`. A new constant needs no declaring:
+    `initializers` lists only those to be saved here even if nothing reads them.
+    """
+
+    def __init__(self, journal: Journal, shell: onnx.GraphProto | None = None) -> None:
+        self.journal = journal
+        self.shell = shell or onnx.GraphProto(name="graph")
+        """The fields that no pass edits: name, documentation, metadata, sparse initializers."""
+        self.owner: Node | None = None
+        self.inputs: list[Value] = []
+        self.initializers: dict[Value, None] = {}
+        self.sparse: list[Value] = []
+        self.nodes: dict[Node, None] = {}
+        self.sink = Node(self, "onnxopt::Return", [], [], {})
+        self.output_infos: list[onnx.ValueInfoProto] = []
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self.sink.inputs
+
+    def set_outputs(self, values: Sequence[Value], infos: Sequence[onnx.ValueInfoProto]) -> None:
+        """Change the interface. The journal does not record this."""
+        for slot in range(len(self.outputs)):
+            _rewire(self.sink, slot, ABSENT)
+        self.sink.inputs, self.output_infos = [ABSENT] * len(values), list(infos)
+        for slot, value in enumerate(values):
+            _rewire(self.sink, slot, value)
+
+    def add(self, node: Node) -> Node:
+        _link(node)
+        self.journal.edits.append((node, Journal.ADDED, ABSENT))
+        return node
+
+    def remove(self, node: Node) -> None:
+        """Take a node out, and with it everything in its subgraphs."""
+        for subgraph in node.subgraphs:
+            for slot in range(len(subgraph.outputs)):
+                self.set_input(subgraph.sink, slot, ABSENT)
+            for inner in list(subgraph.nodes):
+                subgraph.remove(inner)
+        _unlink(node)
+        self.journal.edits.append((node, Journal.REMOVED, ABSENT))
+
+    def set_input(self, node: Node, slot: int, value: Value) -> None:
+        self.journal.edits.append((node, slot, node.inputs[slot]))
+        _rewire(node, slot, value)
+
+    def replace(self, old: Value, new: Value) -> None:
+        for node, slot in list(old.uses):
+            self.set_input(node, slot, new)
+
+    def captures(self) -> list[Value]:
+        """The values that this graph and its subgraphs read but do not define, constants included."""
+        own = {*self.inputs, *self.sparse, *self.initializers, ABSENT}
+        read = dict.fromkeys(value for node in (*self.nodes, self.sink) for value in node.operands())
+        return [v for v in read if v not in own and not (v.producer and v.producer.graph is self)]
+
+    def sorted(self) -> list[Node]:
+        """The nodes, each after its producers and otherwise by `place`."""
+        order: list[Node] = []
+        finished: dict[Node, bool] = {}
+        stack = sorted(self.nodes, key=lambda node: (node.place, node.serial), reverse=True)
+        while stack:
+            node = stack[-1]
+            state = finished.get(node)
+            if state is None:
+                finished[node] = False
+                for value in reversed(node.operands()):
+                    producer = value.producer
+                    if producer is not None and producer.graph is self and not (done := finished.get(producer)):
+                        if done is False:
+                            raise InputError(f"The graph has a cycle through {value.name!r}. Export the model again.")
+                        stack.append(producer)
+                continue
+            stack.pop()
+            if not state:
+                finished[node] = True
+                order.append(node)
+        return order
+
+    def walk(self) -> Iterator[Node]:
+        """Every node in order, each followed by those of its subgraphs."""
+        for node in self.sorted():
+            yield node
+            for subgraph in node.subgraphs:
+                yield from subgraph.walk()
+
+
+@dataclass
+class Model:
+    graph: Graph
+    shell: onnx.ModelProto
+    """Everything but the graph: versions, metadata and local functions."""
+    path: Path | None = None
+    data_files: list[Path] = field(default_factory=list)
+    """The external data that it was loaded with."""
+
+    @property
+    def opsets(self) -> dict[str, int]:
+        return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in self.shell.opset_import}
+
+    @property
+    def opset(self) -> int:
+        """The version of the default domain; 0 if the model does not use it."""
+        return self.opsets.get("", 0)

@@ -1,0 +1,146 @@
+"""Models on disk. A save that fails at any point leaves what was there before whole."""
+
+from __future__ import annotations
+
+import contextlib
+import filecmp
+import os
+import re
+import secrets
+import shutil
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from onnxopt.errors import InputError
+from onnxopt.graph import wire
+from onnxopt.graph.core import Model
+from onnxopt.graph.reader import from_proto
+from onnxopt.graph.tensor import OpenFile
+from onnxopt.graph.writer import Weights, to_skeleton
+
+_PROTOBUF_LIMIT = (1 << 31) - (1 << 24)
+_EXTERNAL_FROM_BYTES = 1024  # runtimes read shapes and axes only from tensors inside the model
+_PAGE = 4096
+_LOOKALIKES = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the model itself. Run 'git lfs pull'",
+    rb"PK\x03\x04|\x80[\x02-\x05]": "a PyTorch checkpoint or another archive. Export it with torch.onnx.export",
+    rb'.{8}\{"': "a safetensors file, which holds weights alone. Export the model to ONNX",
+    rb"\s*<(!doctype|html)": "a web page. Download the raw file instead",
+}
+
+
+def load(path: str | os.PathLike[str]) -> Model:
+    """Read a model's structure. Large weights stay on disk, whether inside the file or beside it."""
+    path = Path(path)
+    try:
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path} is a folder or a device. Give the path of a .onnx file.")
+        file = OpenFile(path)
+    except FileNotFoundError:
+        raise InputError(f"{path} does not exist. Check the path.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    if not file.size:
+        raise InputError(f"{path} is empty. Export or download the model again.")
+    try:
+        proto, extents = wire.read_model(file)
+    except DecodeError as error:
+        start = file.read(0, min(file.size, 64))
+        kinds = (kind for magic, kind in _LOOKALIKES.items() if re.match(magic, start, re.DOTALL | re.IGNORECASE))
+        kind = next(kinds, "truncated, damaged or not an ONNX model. Export or download it again")
+        raise InputError(f"{path} is {kind}.") from error
+    return from_proto(proto, path, extents)
+
+
+@contextlib.contextmanager
+def atomic_write(path: Path) -> Iterator[BinaryIO]:
+    """A stream whose content replaces the file at `path` when the block ends well, and vanishes if it does not."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"Cannot write {path}: it is a folder or a device. Give the path of a file.")
+    partial = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as stream:
+            yield stream
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def save(model: Model, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
+    """Write a model. Its weights go to a data file if they came from one or exceed protobuf's 2 GB."""
+    path = Path(path)
+    if any(path.resolve() == data.resolve() for data in model.data_files):
+        raise InputError(f"{path} holds the input's weights. Choose another output.")
+    skeleton, weights = to_skeleton(model)
+    too_large = skeleton.ByteSize() + sum(tensor.nbytes + len(name) + 64 for name, tensor in weights) > _PROTOBUF_LIMIT
+    if external_data is None:
+        external_data = bool(model.data_files)
+    outdated = _own_data_files(path, model)
+    data = None
+    with contextlib.ExitStack() as on_failure:
+        with atomic_write(path) as stream:
+            if too_large or external_data:
+                weights, data = _write_data(skeleton.graph, weights, path, on_failure)
+            wire.write_model(skeleton, weights, stream)
+        on_failure.pop_all()
+    for file in outdated - {data}:
+        with contextlib.suppress(OSError):
+            file.unlink()
+
+
+def _own_data_files(path: Path, model: Model) -> set[Path]:
+    """The data files that an earlier save to this path made, and that no other input needs."""
+    try:
+        previous = load(path).data_files if any(path.parent.glob("*.data")) else []
+    except InputError:
+        return set()
+    in_place = model.path is not None and model.path.resolve() == path.resolve()
+    ours = re.compile(re.escape(path.name) + r"(\.[0-9a-f]{8})?\.data")
+    return {file for file in previous if ours.fullmatch(file.name) and (in_place or file not in model.data_files)}
+
+
+def _write_data(
+    graph: onnx.GraphProto, weights: Weights, path: Path, on_failure: contextlib.ExitStack
+) -> tuple[Weights, Path | None]:
+    """Move the large weights to a data file, and return the others and that file.
+
+    Two files cannot be replaced at once, so a data file never overwrites another: if NAME.data exists with other
+    content, the new one has its checksum in its name, and replacing the model alone commits the save.
+    """
+    is_large = [t.nbytes >= _EXTERNAL_FROM_BYTES and t.dtype != onnx.TensorProto.STRING for _, t in weights]
+    if not any(is_large):
+        return weights, None
+    staged = path.with_name(f".{path.name[:100]}.{secrets.token_hex(4)}.data.partial")
+    on_failure.callback(staged.unlink, missing_ok=True)
+    checksum, placed = 0, []
+    with staged.open("xb") as stream:
+        for (name, tensor), large in zip(weights, is_large, strict=True):
+            if large:
+                stream.write(bytes(-stream.tell() % (_PAGE if tensor.nbytes >= _PAGE else 64)))
+                placed.append((name, tensor, stream.tell()))
+                for block in tensor.blocks():
+                    stream.write(block)
+                    checksum = zlib.crc32(block, checksum)
+    data = Path(os.path.abspath(f"{path}.data"))
+    while data.exists() and not filecmp.cmp(data, staged, shallow=False):
+        data, checksum = data.with_name(f"{path.name}.{checksum % (1 << 32):08x}.data"), checksum + 1
+    if not data.exists():
+        on_failure.callback(data.unlink, missing_ok=True)
+    staged.replace(data)
+    for name, tensor, offset in placed:
+        initializer = graph.initializer.add()
+        initializer.CopyFrom(tensor.describe())
+        initializer.name, initializer.data_location = name, onnx.TensorProto.EXTERNAL
+        for key, value in (("location", data.name), ("offset", offset), ("length", tensor.nbytes)):
+            initializer.external_data.add(key=key, value=str(value))
+    return [weight for weight, large in zip(weights, is_large, strict=True) if not large], data

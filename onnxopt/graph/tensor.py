@@ -1,0 +1,155 @@
+"""Constants, whose elements stay on disk or uncomputed until someone asks for them."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from threading import Lock
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+
+from onnxopt.errors import InputError
+from onnxopt.graph.types import bits
+
+Array: TypeAlias = NDArray[Any]
+SMALL_BYTES = 1 << 14  # up to here, keeping a tensor costs less than fetching it again
+_DEFERRED_DEPTH = 12  # a longer chain of pending computations is carried out, so that none recurses far
+_BLOCK_BYTES = 1 << 22
+
+
+class OpenFile:
+    """A file that stays readable for as long as tensors point into it, even after its path is replaced."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self._stream, self._lock = path, path.open("rb", buffering=0), Lock()
+        self.size = self._stream.seek(0, 2)
+        weakref.finalize(self, self._stream.close)
+
+    def read(self, offset: int, length: int) -> bytes:
+        parts = []
+        with self._lock:
+            self._stream.seek(offset)
+            while length and (part := self._stream.read(length)):
+                parts.append(part)
+                length -= len(part)
+        if length:
+            raise InputError(f"{self.path} became shorter while it was in use. Try again once it is written.")
+        return b"".join(parts)
+
+
+class Extent(NamedTuple):
+    """Where a tensor's raw bytes lie."""
+
+    file: OpenFile
+    offset: int
+    length: int
+
+
+class Tensor:
+    """An immutable constant. `header` is the TensorProto that it came from, if any."""
+
+    __slots__ = ("_array", "_compute", "_depth", "dtype", "extent", "header", "shape")
+
+    def __init__(
+        self, dtype: int, shape: Sequence[int], header: TensorProto | None = None, extent: Extent | None = None
+    ) -> None:
+        self.dtype, self.shape, self.header, self.extent = dtype, tuple(shape), header, extent
+        self._array: Array | None = None
+        self._compute: Callable[[], Array] | None = None
+        self._depth = 0
+
+    @staticmethod
+    def of(array: Array) -> Tensor:
+        tensor = Tensor(helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        tensor._array = array
+        return tensor
+
+    @staticmethod
+    def derived(shape: Sequence[int], function: Callable[..., Any], *sources: Tensor, dtype: int = 0) -> Tensor:
+        """function(*arrays), cast to `dtype` (by default the first source's) and reshaped to `shape`.
+
+        A large result is computed on demand, so a rewrite that is tried and dropped never reads the weights.
+        """
+        tensor = Tensor(dtype or sources[0].dtype, shape)
+        numpy_dtype, dims = tensor.numpy_dtype, tensor.shape
+
+        def compute() -> Array:
+            with np.errstate(all="ignore"):
+                return np.asarray(function(*(s.array() for s in sources)), numpy_dtype).reshape(dims)
+
+        depth = 1 + sum(source._depth for source in sources if source._array is None)
+        if depth > _DEFERRED_DEPTH + len(sources) or all(t.nbytes <= SMALL_BYTES for t in (tensor, *sources)):
+            tensor._array = compute()
+        else:
+            tensor._compute, tensor._depth = compute, depth
+        return tensor
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return (self.size * bits(self.dtype) + 7) // 8
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return helper.tensor_dtype_to_np_dtype(self.dtype)
+
+    def array(self) -> Array:
+        """The elements. Do not write to them."""
+        if self._array is not None:
+            return self._array
+        array = self._compute() if self._compute else self._decode()
+        if self.nbytes <= SMALL_BYTES:
+            self._array = array
+        return array
+
+    def _decode(self) -> Array:
+        if self.extent and not bits(self.dtype) % 8:
+            raw = self.extent.file.read(self.extent.offset, self.extent.length)
+            return np.frombuffer(raw, self.numpy_dtype).reshape(self.shape)
+        try:
+            return numpy_helper.to_array(self.to_proto())
+        except (ValueError, TypeError, KeyError) as error:
+            name = self.header.name if self.header else ""
+            raise InputError(f"The tensor {name!r} is damaged ({error}). Export the model again.") from error
+
+    def blocks(self) -> Iterator[bytes | memoryview]:
+        """The elements as ONNX's raw data, a few megabytes at a time where they come from a file. Not for strings."""
+        if self.extent:
+            file, offset, length = self.extent
+            for start in range(0, length, _BLOCK_BYTES):
+                yield file.read(offset + start, min(_BLOCK_BYTES, length - start))
+        elif self.header is not None and self.header.HasField("raw_data"):
+            yield self.header.raw_data
+        elif bits(self.dtype) % 8:
+            yield numpy_helper.from_array(self.array()).raw_data
+        else:
+            yield np.ascontiguousarray(self.array()).reshape(-1).view(np.uint8).data
+
+    def describe(self) -> TensorProto:
+        """The TensorProto without its elements."""
+        proto = TensorProto(data_type=self.dtype, dims=self.shape)
+        if self.header is not None:
+            proto.metadata_props.extend(self.header.metadata_props)
+            if self.header.doc_string:
+                proto.doc_string = self.header.doc_string
+        return proto
+
+    def to_proto(self) -> TensorProto:
+        if self.header is not None and not self.extent:
+            return self.header
+        if self.dtype == TensorProto.STRING:
+            return numpy_helper.from_array(self.array())
+        proto = self.describe()
+        proto.raw_data = b"".join(self.blocks())
+        return proto
+
+    def __repr__(self) -> str:
+        return str(self.array().tolist()) if self.size <= 8 else f"{self.numpy_dtype}{list(self.shape)}"

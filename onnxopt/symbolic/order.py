@@ -1,0 +1,82 @@
+"""Comparisons of dimensions. Each answer is True, False, or None where the sizes decide."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from onnxopt.symbolic.polynomial import Atom, Dim, Expr, from_atom, terms_of
+
+Interval = tuple[float, float]
+PROOF_DEPTH = 4  # case splits per comparison; each doubles the work
+
+
+def _times(a: Interval, b: Interval) -> Interval:
+    corners = [x * y if x and y else 0 for x in a for y in b]
+    return min(corners), max(corners)
+
+
+def _atom_bounds(atom: Atom) -> Interval:
+    if not atom.args:
+        return 0, math.inf
+    (a_low, a_high), (b_low, b_high) = map(bounds, atom.args)
+    match atom.kind:
+        case "min":
+            return min(a_low, b_low), min(a_high, b_high)
+        case "max":
+            return max(a_low, b_low), max(a_high, b_high)
+        case "broadcast":
+            return max(0, min(a_low, b_low)), max(a_high, b_high)
+    if b_low == b_high > 0:
+        return a_low if math.isinf(a_low) else a_low // b_low, a_high if math.isinf(a_high) else a_high // b_low
+    return (0, a_high) if a_low >= 0 and b_low >= 0 else (-math.inf, math.inf)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def bounds(dim: Dim) -> Interval:
+    """An interval that holds the dimension for every size."""
+    low: float = 0
+    high: float = 0
+    for monomial, k in terms_of(dim).items():
+        term: Interval = (k, k)
+        for atom in monomial:
+            term = _times(term, _atom_bounds(atom))
+        low, high = low + term[0], high + term[1]
+    return low, high
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _never_negative(dim: Dim, depth: int = PROOF_DEPTH) -> bool:
+    """Prove dim >= 0 from intervals, replacing one linear min, max or quotient at a time by what bounds it."""
+    low, high = bounds(dim)
+    if low >= 0 or high < 0 or not depth or not isinstance(dim, Expr):
+        return low >= 0
+    for monomial, k in dim.terms.items():
+        if len(monomial) != 1 or not (atom := monomial[0]).args:
+            continue
+        rest, (a, b) = dim - from_atom(atom) * k, atom.args
+        if atom.kind == "div":
+            # b * (a // b) lies in [a - b + 1, a], and an integer that exceeds -1 is not negative.
+            if isinstance(b, int) and b > 0:
+                scaled = rest * b + (a - b + 1 if k > 0 else a) * k
+                if _never_negative(scaled + b - 1, depth - 1):
+                    return True
+        else:
+            either_will_do = atom.kind == ("max" if k > 0 else "min")
+            if (any if either_will_do else all)(_never_negative(rest + arg * k, depth - 1) for arg in (a, b)):
+                return True
+    return False
+
+
+def less_equal(a: Dim, b: Dim) -> bool | None:
+    gap = b - a
+    if isinstance(gap, int):
+        return gap >= 0
+    return True if _never_negative(gap) else False if _never_negative(-gap - 1) else None
+
+
+def equal(a: Dim, b: Dim) -> bool | None:
+    if a == b:
+        return True
+    below, above = less_equal(a, b), less_equal(b, a)
+    return False if below is False or above is False else (below and above) or None
