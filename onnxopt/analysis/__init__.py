@@ -1,1 +1,1 @@
-"""."""
+"""Read-only facts about a model."""

@@ -1,7 +1,7 @@
 """Load, edit and save models."""
 
 from onnxopt.graph.builder import Builder, NotConstant, parameter, schema
-from onnxopt.graph.core import ABSENT, Graph, Journal, Model, Node, Value
+from onnxopt.graph.core import ABSENT, Graph, Journal, Model, Node, UnknownRank, Value
 from onnxopt.graph.files import atomic_write, load, save
 from onnxopt.graph.reader import from_proto
 from onnxopt.graph.tensor import Array, Tensor
@@ -9,6 +9,6 @@ from onnxopt.graph.types import Type
 from onnxopt.graph.writer import to_proto
 
 __all__ = [
-    "ABSENT", "Array", "Builder", "Graph", "Journal", "Model", "Node", "NotConstant", "Tensor", "Type", "Value",
-    "atomic_write", "from_proto", "load", "parameter", "save", "schema", "to_proto",
+    "ABSENT", "Array", "Builder", "Graph", "Journal", "Model", "Node", "NotConstant", "Tensor", "Type", "UnknownRank",
+    "Value", "atomic_write", "from_proto", "load", "parameter", "save", "schema", "to_proto",
 ]  # fmt: skip

@@ -22,6 +22,10 @@ _serials = itertools.count()
 _UNKNOWN = Type()
 
 
+class UnknownRank(Exception):
+    """A value's shape was asked for, and it has none. The rewrite engine takes this as a refusal."""
+
+
 class Value:
     """An input, a constant or a node's result.
 
@@ -47,7 +51,8 @@ class Value:
     @property
     def shape(self) -> Shape:
         """The dimensions of a value whose rank is known."""
-        assert self.type.shape is not None, f"the rank of {self} is unknown"
+        if self.type.shape is None:
+            raise UnknownRank("an operand's rank is only known at run time")
         return self.type.shape
 
     @property

@@ -1,0 +1,154 @@
+"""The running total of a model's cost, and each target's rule for what counts as better."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from onnxopt.analysis.cost import cpu, gpu
+from onnxopt.analysis.cost.work import Work, work
+from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.graph import Model, Node, Value
+
+_WIDE = 64  # a node with more operands than this is priced once, not again whenever one of them changes
+_CPU_NS_PER_GPU_NS = 100  # how `portable` weighs the two where neither is harmed
+_CPU_NOISE = 0.02  # a slowdown by this share of what a rewrite touches is no harm
+
+
+class Cost(NamedTuple):
+    cpu_ns: int = 0
+    """Estimated time in ONNX Runtime on one core."""
+    gpu_ns: int = 0
+    """TensorRT's kernels, traffic and arithmetic, weighed as time on a nominal GPU. It is no latency."""
+    moved: int = 0
+    """Bytes that shuffles copy."""
+    shuffles: int = 0
+    nodes: int = 0
+
+    def __add__(self, other: Cost) -> Cost:  # type: ignore[override]
+        return Cost(self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3], self[4] + other[4])
+
+    def __sub__(self, other: Cost) -> Cost:
+        return Cost(self[0] - other[0], self[1] - other[1], self[2] - other[2], self[3] - other[3], self[4] - other[4])
+
+
+_TIME: dict[str, Callable[[Cost], int]] = {
+    "ort-cpu": lambda cost: cost.cpu_ns,
+    "tensorrt": lambda cost: cost.gpu_ns,
+    "portable": lambda cost: cost.cpu_ns + cost.gpu_ns * _CPU_NS_PER_GPU_NS,
+}
+
+
+class _Entry(NamedTuple):
+    cost: Cost
+    work: Work
+    cpu_state: cpu.State
+    gpu_state: gpu.State
+
+
+class Checkpoint(NamedTuple):
+    total: Cost
+    edits: int
+    changes: int
+
+
+class Ledger:
+    """Prices each node from its operands' states and its readers, and follows the journal to stay current.
+
+    A state says how the runtime would hold a value: in a blocked layout, say, or in the registers of a kernel that
+    is still open. That is how fusions and hidden copies are priced without looking further than one edge.
+    """
+
+    def __init__(self, model: Model, target: str, sizes: ExampleSizes) -> None:
+        self._journal, self._target, self._sizes = model.graph.journal, target, sizes
+        self._entries: dict[Node, _Entry] = {}
+        self._changes: list[tuple[Node, _Entry | None]] = []
+        self._seen = self._journal.mark()
+        self.total = Cost()
+        for node in model.graph.walk():
+            self._price(node)
+        self._changes.clear()
+
+    def cost(self, node: Node) -> Cost:
+        return self._entries[node].cost
+
+    def _cpu_state(self, value: Value) -> cpu.State:
+        entry = self._entries.get(value.producer) if value.producer else None
+        return entry.cpu_state if entry else cpu.State.PLAIN
+
+    def _gpu_state(self, value: Value) -> gpu.State:
+        entry = self._entries.get(value.producer) if value.producer else None
+        return entry.gpu_state if entry else gpu.State.STORED
+
+    def _price(self, node: Node) -> bool:
+        """Bring a node's entry up to date, and say whether its readers need the same."""
+        old, new = self._entries.get(node), None
+        if node.alive:
+            if old and len(node.inputs) + len(node.outputs) > _WIDE:
+                return False
+            done = old.work if old else work(node, self._sizes)
+            cpu_ns, cpu_state = (0, cpu.State.PLAIN)
+            gpu_ns, gpu_state = (0, gpu.State.STORED)
+            if self._target != "tensorrt":
+                cpu_ns, cpu_state = cpu.price(node, done, self._cpu_state, self._sizes)
+            if self._target != "ort-cpu":
+                gpu_ns, gpu_state = gpu.price(node, done, self._gpu_state, self._sizes)
+            new = _Entry(Cost(cpu_ns, gpu_ns, done.moved, done.shuffles, 1), done, cpu_state, gpu_state)
+        if new == old:
+            return False
+        self._changes.append((node, old))
+        if old:
+            self.total -= old.cost
+            del self._entries[node]
+        if new:
+            self.total += new.cost
+            self._entries[node] = new
+        return new is not None and (old is None or new[2:] != old[2:])
+
+    def _catch_up(self) -> None:
+        stale: dict[Node, None] = {}
+        for node, slot, old in self._journal.edits[self._seen :]:
+            for value in node.inputs if slot < 0 else (old, node.inputs[slot]):
+                if value.producer:
+                    stale[value.producer] = None
+            stale[node] = None
+        self._seen, queue = self._journal.mark(), deque(stale)
+        while queue:
+            del stale[node := queue.popleft()]
+            if self._price(node):
+                for reader in (reader for value in node.outputs for reader, _ in value.uses):
+                    if reader not in stale:
+                        stale[reader] = None
+                        queue.append(reader)
+
+    def checkpoint(self) -> Checkpoint:
+        if self._seen != len(self._journal.edits):
+            self._catch_up()
+        return Checkpoint(self.total, self._seen, len(self._changes))
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Forget what happened since, as the journal has."""
+        while len(self._changes) > checkpoint.changes:
+            node, old = self._changes.pop()
+            if old:
+                self._entries[node] = old
+            else:
+                del self._entries[node]
+        self.total, self._seen = checkpoint.total, checkpoint.edits
+
+    def commit(self) -> None:
+        """Catch up, because the journal is about to be cleared."""
+        self._catch_up()
+        self._seen = 0
+        self._changes.clear()
+
+    def has_improved(self, since: Checkpoint) -> bool:
+        """Whether time has fallen, or else bytes moved, shuffles or nodes; for `portable`, at neither runtime's cost."""
+        change = self.checkpoint().total - since.total
+        if (_TIME[self._target](change), *change[2:]) >= (0, 0, 0, 0):
+            return False
+        if self._target != "portable":
+            return True
+        touched = {node: old.cost.cpu_ns if old else 0 for node, old in reversed(self._changes[since.changes :])}
+        return change.gpu_ns <= 0 and change.cpu_ns <= _CPU_NOISE * sum(touched.values())

@@ -1,0 +1,182 @@
+"""Applies rules until none applies.
+
+Each rewrite is a transaction: the rule builds its replacement, the normal-form rules and the passes that it enables
+tidy up around it, and a judged rewrite then stays only if the cost has fallen. The cost is a function of the graph
+and cannot fall for ever, so no iteration needs a cap.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnxopt.analysis.cost import Cost, Ledger
+from onnxopt.graph import Journal, Node, NotConstant, UnknownRank, Value, schema
+from onnxopt.passes.rules import Pass, Refusal, Rewrite, Rewriter, Rule
+
+
+@dataclass
+class Outcome:
+    """What the passes did."""
+
+    rewrites: Counter[str] = field(default_factory=Counter)
+    """How many rewrites each pass made."""
+    gains: dict[str, Cost] = field(default_factory=dict)
+    """By how much each judged pass lowered the estimated cost."""
+    refusals: dict[tuple[Node, str], str] = field(default_factory=dict)
+    """Why a judged pass, given by name, last left a node alone."""
+    warnings: list[str] = field(default_factory=list)
+
+
+class _Index(dict[str, list[tuple[Pass, Rule]]]):
+    """The rules of some passes, by operator."""
+
+    def __init__(self, passes: Sequence[Pass], nested: bool = False) -> None:
+        self._rules = [(p, rule) for p in passes for rule in p.rules if not (nested and rule.enables)]
+
+    def __missing__(self, op: str) -> list[tuple[Pass, Rule]]:
+        self[op] = [(p, rule) for p, rule in self._rules if op in rule.ops or not rule.ops]
+        return self[op]
+
+
+class Engine:
+    def __init__(self, rw: Rewriter, selected: Sequence[Pass]) -> None:
+        self.rw, self.outcome = rw, Outcome()
+        self._selected = selected
+        self._journal = rw.model.graph.journal
+        self._ledger: Ledger | None = None
+        self._normalizing: list[Pass] = []
+        self._follow_ups: dict[tuple[str, ...], _Index] = {}
+        self._applied: list[str] = []
+
+    def run(self, passes: Sequence[Pass]) -> None:
+        """Apply the passes to the whole model until a sweep changes nothing."""
+        if not passes:
+            return
+        for p in passes:
+            if p.bulk and (changes := p.bulk(self.rw)):
+                self.outcome.rewrites[p.name] += changes
+        self._journal.edits.clear()
+        self._normalizing, self._follow_ups = [p for p in passes if not p.judged], {}
+        has_judge = any(p.judged or any(rule.enables for rule in p.rules) for p in passes)
+        self._ledger = Ledger(self.rw.model, self.rw.target, self.rw.sizes) if has_judge else None
+        index = _Index(passes)
+        while self._settle(self.rw.model.graph.walk(), index, nested=False):
+            pass
+
+    def _settle(self, start: Iterable[Node], index: _Index, *, nested: bool) -> bool:
+        """Apply rules to these nodes, and to those around each change. Says whether anything changed."""
+        queue = deque(node for node in start if index[node.op])
+        queued, changed = set(queue), False
+        while queue:
+            node = queue.popleft()
+            queued.discard(node)
+            if not node.alive:
+                continue
+            for p, rule in index[node.op]:
+                if (touched := self._attempt(p, rule, node, nested)) is not None:
+                    fresh = [n for n in touched if n not in queued and index[n.op]]
+                    queued.update(fresh)
+                    queue.extendleft(reversed(fresh))
+                    changed = True
+                    break
+        return changed
+
+    def _attempt(self, p: Pass, rule: Rule, node: Node, nested: bool) -> list[Node] | None:
+        """Try a rule's alternatives on a node. Returns the nodes around the change, if one was made."""
+        ledger = self._ledger if p.judged else None
+        before = ledger.checkpoint() if ledger else None
+        mark, count = self._journal.mark(), len(self._applied)
+        for rewrite in self._rewrites(rule, node):
+            if not isinstance(rewrite, Refusal):
+                retyped = self._replace({node.output: rewrite} if isinstance(rewrite, Value) else rewrite, mark)
+                self._applied.append(p.name)
+                if p.judged or rule.enables:
+                    self._settle(self._touched(mark, retyped), self._follow_up(rule.enables), nested=True)
+                if not ledger or not before or ledger.has_improved(before):
+                    touched = self._touched(mark, retyped)
+                    if not nested:
+                        self._commit(p.name, before.total - ledger.total if ledger and before else None)
+                    return touched
+                rewrite = Refusal("the cost would not fall")
+            if p.judged and not nested:
+                self.outcome.refusals[node, p.name] = rewrite.reason
+            if self._journal.mark() > mark:
+                self._journal.undo(mark)
+                del self._applied[count:]
+                if ledger and before:
+                    ledger.restore(before)
+            self.rw.graph, self.rw.root = node.graph, node
+        return None
+
+    def _rewrites(self, rule: Rule, node: Node) -> Iterator[Rewrite]:
+        self.rw.graph, self.rw.root = node.graph, node
+        try:
+            result = rule.apply(node, self.rw)
+            if isinstance(result, Refusal | Value | dict) or not isinstance(result, Iterator):
+                yield result
+            else:
+                yield from result
+        except (NotConstant, UnknownRank) as cause:
+            yield Refusal(str(cause))
+
+    def _follow_up(self, names: tuple[str, ...]) -> _Index:
+        if names not in self._follow_ups:
+            enabled = [p for p in self._selected if p.name in names and p.judged]
+            self._follow_ups[names] = _Index([*self._normalizing, *enabled], nested=True)
+        return self._follow_ups[names]
+
+    def _commit(self, name: str, gain: Cost | None) -> None:
+        if gain is not None:
+            self.outcome.gains[name] = self.outcome.gains.get(name, Cost()) + gain
+        self.outcome.rewrites.update(self._applied)
+        self._applied.clear()
+        if self._ledger:
+            self._ledger.commit()
+        self._journal.edits.clear()
+
+    def _replace(self, replacements: Mapping[Value, Value], mark: int) -> list[Node]:
+        """Redirect the uses, remove what that leaves dead, and return the nodes whose types were refined."""
+        shapes, graph = self.rw.shapes, self.rw.model.graph
+        made = {node: None for node, slot, _ in self._journal.edits[mark:] if slot == Journal.ADDED}
+        stale: list[Node] = []
+        for old, new in replacements.items():
+            if new.producer in made:
+                new.type = shapes.merge(old.type, new.type)
+            if new.name is None and (new.producer in made or not new.uses):
+                new.name = old.name
+            if new.type != old.type or (new.const and not old.const):
+                stale += old.consumers
+        for old, new in replacements.items():
+            while new in replacements and replacements[new] is not new:
+                new = replacements[new]
+            graph.replace(old, new)
+        self._sweep([*made, *(old.producer for old in replacements if old.producer)])
+        retyped, queue = {}, deque(dict.fromkeys(stale))
+        while queue:
+            node = queue.popleft()
+            if node.alive and shapes.update(node):
+                retyped[node] = None
+                queue.extend(dict.fromkeys(consumer for value in node.outputs for consumer in value.consumers))
+        return list(retyped)
+
+    def _sweep(self, suspects: list[Node]) -> None:
+        while suspects:
+            node = suspects.pop()
+            if node.alive and not any(value.uses for value in node.outputs) and self._is_known(node):
+                suspects += [value.producer for value in node.operands() if value.producer]
+                node.graph.remove(node)
+
+    def _is_known(self, node: Node) -> bool:
+        return node.op.startswith("onnxopt::") or schema(node.op, self.rw.opset) is not None
+
+    def _touched(self, mark: int, retyped: list[Node]) -> list[Node]:
+        """The nodes at which a rule may newly apply: those edited, and the producers whose readers changed."""
+        touched: dict[Node, None] = {}
+        for node, slot, old in self._journal.edits[mark:]:
+            for value in node.inputs if slot < 0 else (old, node.inputs[slot]):
+                if value.producer:
+                    touched[value.producer] = None
+            touched[node] = None
+        return [node for node in (*touched, *(n for n in retyped if n not in touched)) if node.alive]

@@ -1,0 +1,94 @@
+"""The order of the passes. It is the same for every target; only the cost model differs."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from onnxopt.errors import InputError
+from onnxopt.graph import Model
+from onnxopt.passes.catalog import PASSES, TARGETS
+from onnxopt.passes.engine import Engine, Outcome
+from onnxopt.passes.rules import Evaluator, Pass, Rewriter
+
+__all__ = ["Evaluator", "Outcome", "Plan", "run"]
+
+CLEANUP: tuple[Pass, ...] = ()
+"""Normal forms, which are kept up through every stage."""
+LEGALIZE: tuple[Pass, ...] = ()
+"""Exact rewrites of what TensorRT cannot build."""
+RAISE: tuple[Pass, ...] = ()
+"""From the exporters' many spellings to one composite operator each."""
+IMPROVE: tuple[Pass, ...] = ()
+"""Judged by the cost model."""
+SPECIALIZE: tuple[Pass, ...] = ()
+"""Judged too, and last, because their results hide the structure that other rules look for."""
+LOWER: tuple[Pass, ...] = ()
+"""From composite operators to the target's best spelling. No one can skip these."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: str = "portable"
+    passes: tuple[str, ...] | None = None
+    """The passes to run; None for all."""
+    skip: tuple[str, ...] = ()
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """An example size for each symbol, which the cost model plans for."""
+    force: tuple[str, ...] = ()
+    """Optional passes to apply whatever the cost."""
+
+    def __post_init__(self) -> None:
+        _require_known("target", [self.target], TARGETS)
+        _require_known("pass", [*(self.passes or ()), *self.skip], list(PASSES))
+        _require_known("optional pass", self.force, [name for name, entry in PASSES.items() if entry.optional])
+
+    def selects(self, name: str) -> bool:
+        return name not in self.skip and (self.passes is None or name in self.passes)
+
+    def forces(self, name: str) -> bool:
+        return name in self.force or (PASSES[name].forced_by_name and name in (self.passes or ()))
+
+
+def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, 1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."
+            raise InputError(f"There is no {kind} {name!r}. {hint}")
+
+
+def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str], None] | None = None) -> Outcome:
+    """Optimize a model in place. `progress` is told each stage's title as it starts."""
+
+    def selected(passes: Sequence[Pass]) -> list[Pass]:
+        return [p for p in passes if plan.selects(p.name)]
+
+    def forced(passes: Sequence[Pass]) -> list[tuple[str, Sequence[Pass]]]:
+        return [(f"Applying {p.name}", [replace(p, judged=False)]) for p in selected(passes) if plan.forces(p.name)]
+
+    stages: list[tuple[str, Sequence[Pass]]] = [
+        ("Legalizing for TensorRT", selected(LEGALIZE) if plan.target == "tensorrt" else []),
+        ("Recognizing spellings", selected(RAISE)),
+        ("Rewriting", selected(IMPROVE)),
+        *forced(IMPROVE),
+        ("Specializing", selected(SPECIALIZE)),
+        *forced(SPECIALIZE),
+        ("Spelling for the target", LOWER),
+    ]
+    report = progress or (lambda title: None)
+    report("Inferring shapes")
+    rw = Rewriter(model, evaluate, plan.target, plan.sizes)
+    engine = Engine(rw, selected((*IMPROVE, *SPECIALIZE)))
+    cleanup = selected(CLEANUP)
+    upkeep = [replace(p, bulk=None) for p in cleanup]
+    report("Cleaning up")
+    engine.run(cleanup)
+    for title, passes in stages:
+        if passes:
+            report(title)
+            engine.run([*upkeep, *passes])
+    engine.run([replace(p, rules=()) for p in cleanup if p.bulk])
+    engine.outcome.warnings += rw.warnings
+    return engine.outcome

@@ -1,0 +1,96 @@
+"""What a rewrite is: a small function from a node to its replacement, or to the reason why there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import onnx
+
+from onnxopt.analysis.shapes import Shapes, constant_type
+from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.graph import Array, Builder, Model, Node, Tensor, Value
+
+T = TypeVar("T")
+Evaluator: TypeAlias = Callable[[onnx.ModelProto], list[Array] | None]
+"""Runs a model that has no inputs, and gives None if it cannot."""
+
+
+class Refusal(NamedTuple):
+    reason: str
+
+
+Rewrite: TypeAlias = Value | Mapping[Value, Value] | Refusal
+"""The new value for a node's first output, or a new value for each of any old ones."""
+
+
+class Rewriter(Builder):
+    """What a rule works with: a builder that types each node as it is made, and the facts of the run."""
+
+    def __init__(self, model: Model, evaluate: Evaluator, target: str, sizes: Mapping[str, int]) -> None:
+        super().__init__(model.graph, model.opset)
+        self.model, self.evaluate, self.target = model, evaluate, target
+        self.shapes = Shapes(model)
+        self.sizes = ExampleSizes(model, sizes)
+        """These may decide whether a rewrite pays, never whether it is legal."""
+        self.warnings: dict[str, None] = {}
+        self.root: Node | None = None
+        """The node being rewritten, whose place in the file and name the new nodes take."""
+        self._memos: dict[Callable[[], Any], Any] = {}
+
+    def memo(self, make: Callable[[], T]) -> T:
+        """A rule's own state for this run, made on first use. The journal does not take it back."""
+        if make not in self._memos:
+            self._memos[make] = make()
+        state: T = self._memos[make]
+        return state
+
+    def warn(self, message: str) -> None:
+        self.warnings[message] = None
+
+    def constant(self, content: Tensor | Array) -> Value:
+        value = super().constant(content)
+        if value.type.shape is None and value.const:
+            value.type = constant_type(value.const)
+        return value
+
+    def added(self, node: Node) -> None:
+        if self.root:
+            node.place, node.name = self.root.place, self.root.name
+        self.shapes.update(node)
+
+
+Apply: TypeAlias = Callable[[Node, Rewriter], Rewrite | Iterator[Rewrite]]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    """A rewrite of the given operators, or of any if none is given. A generator offers alternatives in turn.
+
+    A rule that pays only by what it makes possible names the passes that reap the gain in `enables`. They run on
+    its result before the cost is judged.
+    """
+
+    apply: Apply
+    ops: tuple[str, ...]
+    enables: tuple[str, ...] = ()
+
+
+def rule(*ops: str, enables: tuple[str, ...] = ()) -> Callable[[Apply], Rule]:
+    return lambda apply: Rule(apply, ops, enables)
+
+
+@dataclass(frozen=True, eq=False)
+class Pass:
+    """Rules that users select by one name.
+
+    A `judged` pass keeps a rewrite only if the target's cost falls. Every other pass moves towards a normal form,
+    and must itself be unable to go on for ever. `bulk` does work on the whole model that would be slow node by node,
+    before the rules, and returns the number of changes; the journal need not record them.
+    """
+
+    name: str
+    rules: tuple[Rule, ...] = ()
+    judged: bool = False
+    bulk: Callable[[Rewriter], int] | None = None
