@@ -1,0 +1,1 @@
+"""Golden-model checks for CI."""
