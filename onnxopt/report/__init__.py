@@ -1,1 +1,1 @@
-"""."""
+"""Results as terminal text, JSON, Markdown, JUnit and HTML."""

@@ -1,0 +1,125 @@
+"""What all commands share: --json, -q and -v, progress, warnings, errors and exit statuses."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import gc
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import click
+
+from onnxopt.errors import OnnxoptError
+from onnxopt.report import json
+from onnxopt.report.text import plain
+
+R = TypeVar("R")
+INTERRUPTED = 130
+_LOG_EVERY_SECONDS = 5.0
+
+
+class Console:
+    """Results go to standard output, and everything else to standard error."""
+
+    def __init__(self, as_json: bool, quiet: bool, verbose: bool) -> None:
+        self.as_json, self.quiet, self.verbose = as_json, quiet, verbose
+        self._spinner: Any = None
+        self._last_message, self._last_logged = "", time.monotonic()
+
+    def progress(self, message: str) -> None:
+        """Say what is going on: beside a spinner on a terminal, and now and then in a log."""
+        if self.quiet or message == self._last_message:
+            return
+        self._last_message = message
+        if sys.stderr.isatty() and not self.verbose:
+            self._spin(plain(message))
+        elif self.verbose or time.monotonic() - self._last_logged > _LOG_EVERY_SECONDS:
+            self._last_logged = time.monotonic()
+            click.echo(plain(message), err=True)
+
+    def _spin(self, message: str) -> None:
+        import rich.console
+        import rich.text
+
+        if self._spinner is None:
+            self._spinner = rich.console.Console(stderr=True).status("")
+            self._spinner.start()
+        self._spinner.update(rich.text.Text(message))
+
+    def end_progress(self) -> None:
+        if self._spinner is not None:
+            self._spinner.stop()
+            self._spinner = None
+
+    def warn(self, messages: Iterable[str]) -> None:
+        self.end_progress()
+        for message in messages:
+            click.echo(click.style("Warning: ", fg="yellow") + plain(message), err=True)
+
+    def show(self, result: R, render: Callable[[R], str]) -> None:
+        """Print a workflow's result: as JSON, as `render` has it, or not at all."""
+        self.end_progress()
+        if self.as_json:
+            click.echo(json.dumps(result))
+        elif not self.quiet:
+            encoding = sys.stdout.encoding or "utf-8"
+            click.echo(render(result).encode(encoding, "backslashreplace").decode(encoding))
+
+    def fail(self, message: str, status: int) -> int:
+        self.end_progress()
+        if self.verbose:
+            click.echo("\n".join(map(plain, traceback.format_exc().splitlines())), err=True)
+        click.echo(click.style("Error: ", fg="red") + "\n".join(map(plain, message.split("\n"))), err=True)
+        if self.as_json:
+            click.echo(json.dumps({"error": message, "exit_status": status}))
+        return status
+
+
+def command(function: Callable[..., int | None]) -> click.Command:
+    """Make a command of `function(console, **options)`, which returns its exit status or None for 0."""
+
+    @functools.wraps(function)
+    def run(as_json: bool, quiet: bool, verbose: bool, **options: Any) -> None:
+        console = Console(as_json, quiet, verbose)
+        try:
+            with _process_settings():
+                status = function(console, **options)
+        except OnnxoptError as error:
+            status = console.fail(str(error), error.exit_status)
+        except KeyboardInterrupt:
+            status = console.fail("Interrupted.", INTERRUPTED)
+        except (click.ClickException, BrokenPipeError):
+            raise
+        except MemoryError:
+            status = console.fail("Out of memory. Try smaller inputs or a larger machine.", 1)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            status = console.fail(f"{cause}\nThis may be a bug in onnxopt. Run again with -v for the traceback.", 1)
+        finally:
+            console.end_progress()
+        sys.exit(status or 0)
+
+    made = click.command()(run)
+    made.params += [
+        click.Option(["--json", "as_json"], is_flag=True, help="Print the result as one JSON object."),
+        click.Option(["-q", "--quiet"], is_flag=True, help="Print only warnings and errors."),
+        click.Option(["-v", "--verbose"], is_flag=True, help="Print every step, and tracebacks."),
+    ]
+    return made
+
+
+@contextlib.contextmanager
+def _process_settings() -> Iterator[None]:
+    """Clean up after a kill as after Ctrl-C, and collect garbage rarely: a graph is many objects that all stay."""
+    with contextlib.ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            restore.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        restore.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(500_000, 20, 20)
+        yield

@@ -1,0 +1,91 @@
+"""The flags that mean the same in every command. Each gives its value in the form that the workflows take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from onnxopt.errors import InputError
+from onnxopt.runtime.sizes import parse_dim, parse_shape
+
+F = TypeVar("F", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)  # the workflows say what is wrong with a path
+TARGETS = ("portable", "tensorrt", "ort-cpu")
+
+
+def combine(*options: Callable[[F], F]) -> Callable[[F], F]:
+    def decorate(function: F) -> F:
+        for option in reversed(options):
+            function = option(function)
+        return function
+
+    return decorate
+
+
+def named_values(flag: str, name: str, parse: Callable[[str], tuple[str, Any]], **settings: Any) -> Callable[[F], F]:
+    """A repeatable option whose value is the dictionary of what `parse` makes of each use."""
+
+    def convert(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
+        try:
+            return dict(map(parse, texts))
+        except InputError as error:
+            raise click.BadParameter(str(error)) from error
+
+    return click.option(flag, name, multiple=True, callback=convert, **settings)
+
+
+def names(flag: str, **settings: Any) -> Callable[[F], F]:
+    """A repeatable option of comma-separated names. Its value is None where it is not used."""
+
+    def convert(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...] | None:
+        return tuple(name.strip() for text in texts for name in text.split(",") if name.strip()) if texts else None
+
+    return click.option(flag, multiple=True, callback=convert, metavar="NAME,...", **settings)
+
+
+def _one_size(text: str) -> tuple[str, int]:
+    name, sizes = parse_dim(text)
+    if len(sizes) != 1:
+        raise InputError(f"{text!r} has several sizes. Give one, as in batch=8.")
+    return name, sizes[0]
+
+
+def _not_negative(context: click.Context, parameter: click.Parameter, number: float | None) -> float | None:
+    if number is not None and not 0 <= number < float("inf"):
+        raise click.BadParameter("Give a finite number from 0 up.")
+    return number
+
+
+def amount(flag: str, *declarations: str, **settings: Any) -> Callable[[F], F]:
+    return click.option(flag, *declarations, type=float, callback=_not_negative, **settings)
+
+
+target: Any = click.option(
+    "--target", type=click.Choice(TARGETS), default="portable", show_default=True, help="The runtime to optimize for."
+)
+inputs: Any = click.option(
+    "--inputs",
+    multiple=True,
+    type=PATH,
+    help="Real inputs: an .npz file, a test_data_set_N folder or Polygraphy's JSON. Repeatable.",
+)
+shapes: Any = named_values(
+    "--shape", "shapes", parse_shape, metavar="NAME:1x3x224x224", help="An example shape of an input. Repeatable."
+)
+dims: Any = named_values(
+    "--dim", "dims", _one_size, metavar="NAME=SIZE", help="An example size of a dynamic dimension. Repeatable."
+)
+feeds: Any = combine(inputs, shapes, dims)
+tolerances: Any = combine(
+    amount("--rtol", help="Relative tolerance. By default it suits the element type."),
+    amount("--atol", help="Absolute tolerance. By default it suits the output's scale."),
+)
+custom_op_libs: Any = click.option(
+    "--custom-op-lib", "custom_op_libs", multiple=True, type=PATH, help="ONNX Runtime operators to load. Repeatable."
+)
+pass_selection: Any = combine(
+    names("--passes", help="Run only these passes."), names("--skip", help="Leave these passes out.")
+)

@@ -1,0 +1,181 @@
+"""Whether two runs agree: |actual − expected| ≤ atol + rtol × |expected| for every element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnxopt.runtime.runner import Outputs
+
+Precision = Literal["fp64", "fp32", "tf32", "fp16", "bf16", "int8"]
+
+
+class _Noise(NamedTuple):
+    """What rounding may do to a result: relative to each element, relative to the largest one, and near zero."""
+
+    relative: float
+    of_scale: float
+    floor: float
+
+
+_NOISE: dict[Precision, _Noise] = {
+    "fp64": _Noise(1e-7, 1e-9, 1e-12),
+    "fp32": _Noise(1e-4, 1e-4, 1e-5),
+    "tf32": _Noise(1e-2, 5e-3, 1e-4),
+    "fp16": _Noise(1e-2, 1e-2, 1e-4),
+    "bf16": _Noise(5e-2, 5e-2, 1e-3),
+    "int8": _Noise(5e-2, 8e-2, 1e-4),  # a last-bit change before a quantizer is a whole step after it
+}
+_PRECISION_OF: dict[str, Precision] = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_MASK_FILL = -1e4  # values from here down stand for minus infinity, and say nothing of an output's scale
+
+
+def coarsest(*precisions: Precision) -> Precision:
+    return max(precisions, key=list(_NOISE).index)
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """What is None follows from the output's type and scale, and the coarsest `precision` on the way to it."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    precision: Precision = "fp32"
+
+
+@dataclass(frozen=True)
+class Difference:
+    """How far one output is from what was expected."""
+
+    output: str
+    agrees: bool
+    max_abs: float = 0.0
+    max_rel: float = 0.0
+    """The largest error over the largest expected magnitude."""
+    cosine: float = 1.0
+    conclusive: bool = True
+    """False where the expected output is empty or all but zero, so that agreeing with it proves nothing."""
+    problem: str = ""
+    """What is wrong, where it does not agree."""
+
+
+def compare_outputs(
+    expected: Outputs, actual: Outputs, tolerance: Tolerance | None = None, per_output: Mapping[str, Tolerance] = {}
+) -> list[Difference]:
+    """One difference for each expected output."""
+    return [
+        compare(name, value, actual[name], per_output.get(name, tolerance))
+        if name in actual
+        else _unlike(name, "it is missing")
+        for name, value in expected.items()
+    ]
+
+
+def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance | None = None) -> Difference:
+    """Compare two tensors, sequences, maps or optionals."""
+    if _structure(expected) != _structure(actual):
+        return _unlike(name, f"it is {_describe(actual)} instead of {_describe(expected)}")
+    pairs = zip(_tensors(expected), _tensors(actual), strict=True)
+    parts = [_compare_tensors(name, e, a, tolerance or Tolerance()) for e, a in pairs]
+    return worst(parts) if parts else Difference(name, agrees=True, conclusive=False)
+
+
+def worst(differences: list[Difference]) -> Difference:
+    """Sum up one output's differences over several runs or parts."""
+    return Difference(
+        differences[0].output,
+        all(d.agrees for d in differences),
+        max(d.max_abs for d in differences),
+        max(d.max_rel for d in differences),
+        min(d.cosine for d in differences),
+        any(d.conclusive for d in differences),
+        next((d.problem for d in differences if d.problem), ""),
+    )
+
+
+def _unlike(name: str, problem: str) -> Difference:
+    return Difference(name, False, math.inf, math.inf, 0.0, problem=problem)
+
+
+def _structure(value: Any) -> object:
+    if isinstance(value, list):
+        return [_structure(element) for element in value]
+    if isinstance(value, dict):
+        return set(value)
+    return None if value is None else _describe(value)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, list | dict):
+        return f"a {'sequence' if isinstance(value, list) else 'map'} of {len(value)}"
+    if value is None:
+        return "absent"
+    array = np.asarray(value)
+    return f"{'string' if array.dtype.kind in 'OUS' else array.dtype.name}{list(array.shape)}"
+
+
+def _tensors(value: Any) -> Iterator[NDArray[Any]]:
+    if isinstance(value, list):
+        for element in value:
+            yield from _tensors(element)
+    elif isinstance(value, dict):
+        array = np.array([value[key] for key in sorted(value)])
+        yield array.astype(np.float32) if array.dtype.kind == "f" else array  # Python widens a map's floats
+    elif value is not None:
+        yield np.asarray(value)
+
+
+def _compare_tensors(name: str, expected: NDArray[Any], actual: NDArray[Any], tolerance: Tolerance) -> Difference:
+    if expected.dtype.kind in "OUS":
+        wrong = np.count_nonzero(expected.astype(str) != actual.astype(str))
+        return (
+            _unlike(name, f"{wrong} strings differ") if wrong else Difference(name, True, conclusive=bool(actual.size))
+        )
+    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
+    e, a = expected.astype(wide).ravel(), actual.astype(wide).ravel()
+    if not (finite := np.isfinite(e) & np.isfinite(a)).all():
+        if not np.array_equal(e[~finite], a[~finite], equal_nan=True):
+            return _unlike(name, "it has NaN or infinity in other places")
+        e, a = e[finite], a[finite]
+    with np.errstate(all="ignore"):
+        error, magnitude = np.abs(a - e), np.abs(e)
+        unmasked = e.real > _MASK_FILL
+        scale = float(magnitude.max(initial=0, where=unmasked)) or float(magnitude.max(initial=0))
+        rtol, atol, floor = _bounds(expected.dtype, scale, tolerance)
+        is_exact = expected.dtype.kind in "iub" and not rtol and not atol  # float64 cannot tell large integers apart
+        wrong = np.count_nonzero(expected != actual if is_exact else error > atol + rtol * magnitude)
+        max_abs = float(error.max(initial=0))
+        cosine = _cosine(e, a) if max_abs else 1.0
+    return Difference(
+        name,
+        not wrong,
+        max_abs,
+        max_abs / max(scale, floor) if max(scale, floor) else max_abs,
+        cosine,
+        bool(e.size) and scale >= 10 * floor,
+        f"{wrong} of {expected.size} elements differ, by up to {max_abs:.3g}" if wrong else "",
+    )
+
+
+def _cosine(e: NDArray[Any], a: NDArray[Any]) -> float:
+    cosine = float(np.vdot(e, a).real / np.linalg.norm(e) / np.linalg.norm(a))
+    return min(cosine, 1.0) if math.isfinite(cosine) else 0.0
+
+
+def _bounds(dtype: np.dtype[Any], scale: float, tolerance: Tolerance) -> tuple[float, float, float]:
+    """rtol, atol, and the magnitude below which an output is lost in rounding."""
+    if dtype.kind in "iub":
+        is_quantized = tolerance.precision == "int8" and dtype.kind != "b" and dtype.itemsize == 1
+        rtol, atol, floor = 0.0, float(is_quantized), 0.0
+    else:
+        own = "fp32" if dtype.kind == "c" else _PRECISION_OF.get(dtype.name, "int8")
+        rtol, of_scale, floor = _NOISE[coarsest(own, tolerance.precision)]
+        atol = max(of_scale * scale, floor)
+    if tolerance.atol is not None:
+        atol, floor = tolerance.atol, min(floor, tolerance.atol)
+    return rtol if tolerance.rtol is None else tolerance.rtol, atol, floor

@@ -1,0 +1,104 @@
+"""Feeds on disk: .npz files, ONNX's test_data_set_N folders and Polygraphy's JSON. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from onnxopt.errors import InputError
+from onnxopt.runtime.feeds import InputSpec, check_feed
+from onnxopt.runtime.runner import Feed
+
+FeedSource: TypeAlias = str | os.PathLike[str] | Feed
+Inputs: TypeAlias = FeedSource | Iterable[FeedSource] | None
+"""What the `inputs` argument of a workflow takes."""
+
+_FORMATS = "an .npz file, a test_data_set_N folder or Polygraphy's JSON"
+
+
+def load_feeds(inputs: Inputs, specs: Sequence[InputSpec]) -> list[dict[str, Any]]:
+    """Every feed in these files, folders and mappings, checked against the model's inputs."""
+    return [check_feed(specs, feed) for feed in read_feeds(inputs, specs)]
+
+
+def read_feeds(inputs: Inputs, specs: Sequence[InputSpec]) -> list[Feed]:
+    """The same, unchecked."""
+    sources = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs or ()
+    feeds: list[Feed] = []
+    for source in sources:
+        feeds += [source] if isinstance(source, Mapping) else _read(Path(source), specs)
+    return feeds
+
+
+def _read(path: Path, specs: Sequence[InputSpec]) -> list[Feed]:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path of the inputs.")
+    try:
+        feeds = _read_folder(path, specs) if path.is_dir() else _read_file(path, specs)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    except Exception as error:  # zip, NumPy, JSON and protobuf each fail in ways of their own
+        cause = "it holds pickled objects" if "pickle" in str(error) else str(error)[:100]
+        raise InputError(f"Cannot read inputs from {path} ({cause}). Give {_FORMATS}.") from error
+    if not feeds:
+        raise InputError(f"{path} holds no inputs. Give {_FORMATS}.")
+    return feeds
+
+
+def _read_file(path: Path, specs: Sequence[InputSpec]) -> list[Feed]:
+    content = path.read_bytes() if path.is_file() else b""
+    if content.startswith(b"PK"):
+        with np.load(io.BytesIO(content), allow_pickle=False) as archive:
+            return [dict(archive)]
+    if content.startswith(b"\x93NUMPY"):
+        required = [spec.name for spec in specs if not spec.is_optional]
+        if len(required) != 1:
+            raise ValueError("a single array cannot feed this model")
+        return [{required[0]: np.load(io.BytesIO(content), allow_pickle=False)}]
+    document = json.loads(content)
+    document = document.get("lst", [document]) if isinstance(document, dict) else document
+    return [{name: _polygraphy_array(value) for name, value in feed.items()} for feed in document]
+
+
+def _polygraphy_array(value: Any) -> Any:
+    while isinstance(value, dict) and "values" in value:
+        value = value["values"]
+    if not isinstance(value, dict) or "array" not in value:
+        raise ValueError("it holds something other than NumPy arrays")
+    return np.load(io.BytesIO(base64.b64decode(value["array"], validate=True)), allow_pickle=False)
+
+
+def _numbered(folder: Path, pattern: str) -> list[Path]:
+    matches = ((re.fullmatch(pattern, path.name), path) for path in folder.iterdir())
+    return [path for _, path in sorted((int(match[1]), path) for match, path in matches if match)]
+
+
+def _read_folder(folder: Path, specs: Sequence[InputSpec]) -> list[Feed]:
+    sets = _numbered(folder, r"test_data_set_(\d+)") or [folder]
+    return [feed for one in sets if (feed := _read_test_data_set(one, specs))]
+
+
+def _read_test_data_set(folder: Path, specs: Sequence[InputSpec]) -> Feed:
+    """Tensors go by their names where those are the model's, and otherwise by position."""
+    feed: dict[str, Any] = {}
+    names, files = {spec.name for spec in specs}, _numbered(folder, r"input_(\d+)\.pb")
+    ordered = specs if len(files) == len(specs) else sorted(specs, key=lambda spec: spec.is_optional)
+    if len(files) > len(specs):
+        raise ValueError(f"it has {len(files)} inputs and the model {len(specs)}")
+    for spec, file in zip(ordered, files, strict=False):
+        if spec.is_sequence:
+            feed[spec.name] = numpy_helper.to_list(onnx.SequenceProto.FromString(file.read_bytes()))
+        else:
+            tensor = onnx.TensorProto.FromString(file.read_bytes())
+            feed[tensor.name if tensor.name in names else spec.name] = numpy_helper.to_array(tensor, str(folder))
+    return feed

@@ -1,0 +1,164 @@
+"""Calls in a child process, so that native code can crash or hang without taking the caller along.
+
+Unlike multiprocessing, this never imports the caller's main module, and the child loads only what the call needs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from typing import IO, Any, Self, TypeVar
+
+from onnxopt.errors import OnnxoptError
+from onnxopt.runtime.runner import RunError
+
+T = TypeVar("T")
+Progress = Callable[[str], None]
+
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxopt.runtime.isolation import serve; serve()"
+_LOG_TAIL_BYTES = 300
+_replies: IO[bytes] | None = None
+_reply_lock = threading.Lock()
+
+
+class ChildDiedError(RunError):
+    """The child process crashed, or was stopped because it hung."""
+
+
+class Child:
+    """A process that calls module-level functions, one at a time. Leaving the context kills it.
+
+    `what` names the work in messages. `timeout` is the longest silence, in seconds, that is not a hang. After a
+    crash or a hang, the next call starts a new process.
+    """
+
+    def __init__(self, what: str, *, timeout: float | None = None, environment: Mapping[str, str] = {}) -> None:
+        self._what, self._timeout, self._environment = what, timeout, environment
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def call(self, function: Callable[..., T], /, *args: Any, progress: Progress | None = None) -> T:
+        return self.submit(function, *args, progress=progress)()
+
+    def submit(self, function: Callable[..., T], /, *args: Any, progress: Progress | None = None) -> Callable[[], T]:
+        """Start a call, and return the function that waits for its result. Call that before submitting again."""
+        process = self._process or self._start()
+        assert process.stdin
+        with contextlib.suppress(OSError):  # a child that has died is reported by the wait
+            _send(process.stdin, (function, args))
+        return lambda: self._wait(process, progress)
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
+        self._messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env={**os.environ, **self._environment},
+        )
+        threading.Thread(target=_receive, args=(self._process.stdout, self._messages), daemon=True).start()
+        return self._process
+
+    def _wait(self, process: subprocess.Popen[bytes], progress: Progress | None) -> Any:
+        while True:
+            try:
+                message = self._messages.get(timeout=self._timeout)
+            except queue.Empty:
+                self.close()
+                raise ChildDiedError(f"{self._what} hung, and was stopped after {self._timeout:g} s.") from None
+            if not message:
+                cause = self._cause_of_death(process.wait())
+                self.close()
+                raise ChildDiedError(f"{self._what} crashed ({cause}).")
+            kind, content = pickle.loads(message)
+            if kind == "result":
+                return content
+            if kind == "error":
+                raise content
+            if progress:
+                progress(content)
+
+    def _cause_of_death(self, status: int) -> str:
+        cause = f"exit status {status}" if status >= 0 else signal.strsignal(-status) or f"signal {-status}"
+        if status == -9:
+            cause += ", perhaps for lack of memory"
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()
+        return f"{cause}: {last_words[-1]}" if last_words else cause
+
+    def close(self) -> None:
+        if self._process:
+            process, self._process = self._process, None
+            process.kill()
+            process.wait()
+            assert process.stdin
+            with contextlib.suppress(OSError):
+                process.stdin.close()
+            self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def notify(message: str) -> None:
+    """From within a call: tell the parent what is going on, which also shows that the child is alive."""
+    if _replies:
+        _reply("progress", message)
+
+
+def serve() -> None:
+    """The child's main function. It ends as soon as the parent is gone, even in the middle of a call."""
+    global _replies
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    requests, _replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what libraries print must not mix with the replies
+    calls: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+
+    def listen() -> None:
+        _receive(requests, calls)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while call := calls.get():
+        try:
+            function, args = pickle.loads(call)
+            _reply("result", function(*args))
+        except OnnxoptError as error:
+            _reply("error", error)
+        except Exception as error:
+            failure = RunError(f"{type(error).__name__}: {error}")
+            failure.add_note(traceback.format_exc())
+            _reply("error", failure)
+
+
+def _reply(kind: str, content: object) -> None:
+    assert _replies
+    with _reply_lock:
+        _send(_replies, (kind, content))
+
+
+def _send(stream: IO[bytes], content: object) -> None:
+    message = pickle.dumps(content, pickle.HIGHEST_PROTOCOL)
+    stream.writelines([len(message).to_bytes(8), message])
+    stream.flush()
+
+
+def _receive(stream: IO[bytes], messages: queue.SimpleQueue[bytes]) -> None:
+    """Queue each whole message, and an empty one at the end."""
+    with stream:
+        while (length := int.from_bytes(stream.read(8))) and len(message := stream.read(length)) == length:
+            messages.put(message)
+    messages.put(b"")

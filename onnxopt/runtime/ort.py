@@ -1,0 +1,133 @@
+"""ONNX Runtime. It is imported on first use, and this module does not import onnx, so that children start quickly."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import json
+import os
+import re
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from onnxopt.errors import BackendUnavailableError, InputError
+from onnxopt.runtime.runner import Feed, Outputs, RunError, Runner
+
+if TYPE_CHECKING:
+    import onnx
+    from numpy.typing import NDArray
+
+FOLDING_SECONDS = 5.0
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_FATAL = 4  # the logging level: errors arrive as exceptions
+_NO_CUDA = "ONNX Runtime cannot use CUDA here. It needs an NVIDIA GPU, its driver, and the CUDA and cuDNN libraries."
+
+
+@functools.cache
+def library() -> Any:
+    """The onnxruntime module, quiet, and without telemetry unless the user has decided otherwise."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    onnxruntime.set_default_logger_severity(_FATAL)
+    return onnxruntime
+
+
+class OrtRunner(Runner):
+    """A session. `optimize` switches the runtime's own rewrites, and 0 `threads` leaves their number to it."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes,
+        *,
+        optimize: bool = True,
+        threads: int = 0,
+        cuda: bool = False,
+        custom_op_libs: Sequence[str | os.PathLike[str]] = (),
+        profile_to: Path | None = None,
+    ) -> None:
+        ort = library()
+        if cuda and _CUDA not in ort.get_available_providers():
+            raise BackendUnavailableError(_NO_CUDA)
+        options = ort.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = _FATAL, threads
+        # Sessions take turns here, and a thread that spins after its run would slow the next one down.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        if profile_to:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile_to)
+        for path in custom_op_libs:
+            try:
+                options.register_custom_ops_library(os.path.abspath(path))
+            except Exception as error:
+                raise InputError(f"Cannot load the operator library {path}: {_gist(error)}") from error
+        source = model if isinstance(model, bytes) else os.fspath(model)
+        try:
+            self._session = ort.InferenceSession(source, options, [_CUDA] * cuda + [_CPU], enable_fallback=False)
+        except Exception as error:  # the runtime's exceptions share no base class
+            if cuda and re.search(r"CUDA (failure|driver)|libcud", str(error)):
+                raise BackendUnavailableError(_NO_CUDA) from error
+            raise RunError(_gist(error)) from error
+        if cuda and _CUDA not in self._session.get_providers():  # it falls back to the CPU without a word
+            raise BackendUnavailableError(_NO_CUDA)
+        self._names = [output.name for output in self._session.get_outputs()]
+        self._run_options = ort.RunOptions()
+
+    def execute(self, feed: Feed) -> Outputs:
+        try:
+            return dict(zip(self._names, self._session.run(self._names, feed, self._run_options), strict=True))
+        except Exception as error:
+            raise RunError(_gist(error)) from error
+
+    def cancel(self) -> None:
+        """From another thread: make the current run and all later ones fail."""
+        self._run_options.terminate = True
+
+    def end_profiling(self) -> list[dict[str, Any]]:
+        events: list[dict[str, Any]] = json.loads(Path(self._session.end_profiling()).read_bytes(), strict=False)
+        return events
+
+    def close(self) -> None:
+        self._session = None
+
+
+def _gist(error: Exception) -> str:
+    """The runtime's message on one line, without its status code and its source locations."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    text = re.sub(r"\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[with .*?\])? )?", "", text)
+    return text[:400]
+
+
+def evaluate(model: onnx.ModelProto) -> list[NDArray[Any]] | None:
+    """The outputs of a model without inputs, or None if the runtime cannot compute them in good time."""
+    try:
+        with OrtRunner(model.SerializeToString(), optimize=False, threads=1) as runner:
+            watchdog = threading.Timer(FOLDING_SECONDS, runner.cancel)
+            watchdog.start()
+            try:
+                outputs = list(runner.run({}).values())
+            finally:
+                watchdog.cancel()
+    except RunError:
+        return None
+    return outputs if all(hasattr(output, "dtype") for output in outputs) else None
+
+
+def profile(model: Path, feed: Feed, runs: int = 5, **options: Any) -> list[tuple[str, str, float]]:
+    """The name, operator and seconds per run of each node that the runtime executes, costliest first."""
+    with tempfile.TemporaryDirectory() as folder, OrtRunner(model, profile_to=Path(folder, "p"), **options) as runner:
+        timer = runner.timer(feed)
+        for _ in range(runs):
+            timer()
+        events = runner.end_profiling()
+    warm = min(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
+    seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
+    for event in events:
+        if event["name"].endswith("_kernel_time") and event["ts"] >= warm:
+            seconds[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]] += event["dur"] / runs / 1e6
+    return sorted(((name, op, time) for (name, op), time in seconds.items()), key=lambda layer: -layer[2])

@@ -1,0 +1,103 @@
+"""Runs of a model in ONNX Runtime on the CPU, as functions for a child process to call."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from onnxopt.errors import InputError
+from onnxopt.runtime import feeds
+from onnxopt.runtime.comparison import Tolerance, compare_outputs
+from onnxopt.runtime.isolation import Child, notify
+from onnxopt.runtime.ort import OrtRunner
+from onnxopt.runtime.runner import Feed, Outputs, RunError, Runner
+
+HANG_SECONDS = 600.0
+_SEARCH_SECONDS, _SEARCH_ATTEMPTS = 20.0, 300
+
+
+def ort_child() -> Child:
+    return Child("ONNX Runtime", timeout=HANG_SECONDS)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to feed a model: with the given feeds, or else with generated ones that have these sizes."""
+
+    specs: Sequence[feeds.InputSpec]
+    given: Sequence[Feed] = ()
+    sizes: feeds.Sizes = field(default_factory=dict)
+    vary: bool = True
+    """Whether to add a feed of another size, where all others have one size and the model is dynamic."""
+    custom_op_libs: Sequence[Path] = ()
+
+
+@dataclass(frozen=True)
+class Case:
+    feed: Feed
+    outputs: Outputs
+    sizes: dict[str, int]
+    generated: bool
+
+
+@dataclass(frozen=True)
+class Recording:
+    cases: list[Case]
+    unstable: list[str]
+    """The outputs that differed between two runs on one feed."""
+
+
+def record(model: Path, recipe: Recipe) -> Recording:
+    """Find feeds that the model accepts, and its outputs on them with the runtime's optimizations off."""
+    with OrtRunner(model, optimize=False, custom_op_libs=recipe.custom_op_libs) as runner:
+        cases = []
+        for feed in recipe.given:
+            notify("Running the original")
+            cases.append(Case(feed, runner.run(feed), feeds.sizes_of(recipe.specs, feed), generated=False))
+        like = recipe.given[0] if recipe.given else None
+        if not cases:
+            cases.append(_search(runner, recipe, feeds.candidate_sizes(recipe.specs, recipe.sizes), seed=0))
+        elif recipe.sizes and not any(recipe.sizes.items() <= case.sizes.items() for case in cases):
+            cases.insert(0, _search(runner, recipe, iter([{**cases[0].sizes, **recipe.sizes}]), 0, like))
+        first = cases[0]
+        if recipe.vary and all(case.sizes == first.sizes for case in cases):
+            has_defaults = not like and any(spec.is_optional and spec.example is not None for spec in recipe.specs)
+            others = itertools.chain(feeds.other_sizes(first.sizes), [first.sizes] * has_defaults)
+            with contextlib.suppress(RunError, InputError):  # some models are dynamic in name only
+                cases.append(_search(runner, recipe, others, 1, like))
+        again = compare_outputs(first.outputs, runner.run(first.feed), Tolerance(precision="fp64"))
+        return Recording(cases, [difference.output for difference in again if not difference.agrees])
+
+
+def _search(
+    runner: Runner, recipe: Recipe, candidates: Iterator[dict[str, int]], seed: int, like: Feed | None = None
+) -> Case:
+    """The first of the candidate sizes at which the model runs."""
+    failures: list[Exception] = []
+    deadline = time.monotonic() + _SEARCH_SECONDS
+    for sizes in itertools.islice(candidates, _SEARCH_ATTEMPTS):
+        notify("Running the original")
+        try:
+            feed = feeds.generate(
+                recipe.specs, {**dict.fromkeys(feeds.symbols_of(recipe.specs), 1), **sizes}, seed, like
+            )
+            return Case(feed, runner.run(feed), sizes, generated=True)
+        except (RunError, InputError) as failure:
+            failures.append(failure)
+        if time.monotonic() > deadline:
+            break
+    raise RunError(str(failures[0]) if failures else "There is no other size.")
+
+
+def replay(model: Path, given: Sequence[Feed], optimize: bool, custom_op_libs: Sequence[Path] = ()) -> list[Outputs]:
+    """A model's outputs on each feed."""
+    results = []
+    with OrtRunner(model, optimize=optimize, custom_op_libs=custom_op_libs) as runner:
+        for feed in given:
+            notify(f"Verifying, with the runtime's optimizations {'on' if optimize else 'off'}")
+            results.append(runner.run(feed))
+    return results

@@ -1,0 +1,77 @@
+"""What every backend offers: run a model once, or time it."""
+
+from __future__ import annotations
+
+import abc
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self, TypeAlias
+
+import numpy as np
+
+from onnxopt.errors import OnnxoptError
+
+Feed: TypeAlias = Mapping[str, Any]
+"""Arrays by input name. A sequence is a list of arrays."""
+Outputs: TypeAlias = dict[str, Any]
+"""Arrays by output name, in the model's order. A sequence is a list, a map a dict, and an empty optional None."""
+
+
+class RunError(OnnxoptError):
+    """A runtime refused a model or a feed, crashed or hung."""
+
+
+class Lap(NamedTuple):
+    """The seconds that one run took: as the caller sees them, and on the device alone if there is one."""
+
+    latency: float
+    compute: float | None = None
+
+
+Timer: TypeAlias = Callable[[], Lap]
+
+
+class Runner(abc.ABC):
+    """A loaded model, to be used as a context manager. A backend loads in `__init__` and defines the rest."""
+
+    @abc.abstractmethod
+    def execute(self, feed: Feed) -> Outputs:
+        """Run on contiguous arrays, or raise RunError."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Release the model's memory."""
+
+    def lap(self, feed: Feed) -> Lap:
+        """Time one run on a feed that `execute` has accepted."""
+        start = time.perf_counter()
+        self.execute(feed)
+        return Lap(time.perf_counter() - start)
+
+    def run(self, feed: Feed) -> Outputs:
+        """Run on arrays with any strides, and return contiguous ones."""
+        return contiguous(self.execute(contiguous(feed)))
+
+    def timer(self, feed: Feed) -> Timer:
+        """Lay the feed out and try it once, so that neither is part of any timed run."""
+        feed = contiguous(feed)
+        self.execute(feed)
+        return lambda: self.lap(feed)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def contiguous(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _contiguous(value) for name, value in values.items()}
+
+
+def _contiguous(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_contiguous(element) for element in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value, value.dtype.newbyteorder("=") if value.dtype.byteorder in "<>" else None, order="C")
+    return value

@@ -1,0 +1,50 @@
+"""The spellings of sizes on the command line. Nothing heavy is imported here."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Iterable
+
+from onnxopt.errors import InputError
+
+_NUMBER = re.compile(r"\s*[0-9]{1,18}\s*")
+
+
+def parse_numbers(text: str, separators: str) -> tuple[int, ...] | None:
+    """Whole numbers between any of these characters, or None."""
+    parts = re.split(f"[{re.escape(separators)}]", text)
+    return tuple(map(int, parts)) if all(map(_NUMBER.fullmatch, parts)) else None
+
+
+def parse_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    """Read x:1x3x224x224, x:1,3,224,224 or x:[1,3,224,224]. The name may hold colons, and x:[] is a scalar."""
+    name, _, dims = text.rpartition(":")
+    dims = dims.strip()
+    if dims[:1] + dims[-1:] in ("[]", "()"):
+        shape = parse_numbers(dims[1:-1], ",xX×") if dims[1:-1].strip() else ()
+    else:
+        shape = parse_numbers(dims, ",xX×")
+    if not name or shape is None:
+        raise InputError(f"Cannot read the shape {text!r}. Write it as NAME:1x3x224x224.")
+    return name, shape
+
+
+def parse_dim(text: str, separator: str = ",") -> tuple[str, tuple[int, ...]]:
+    """Read batch=8, or several sizes as in batch=1,8,32."""
+    name, _, numbers = text.rpartition("=")
+    sizes = parse_numbers(numbers, separator)
+    if not name or sizes is None:
+        raise InputError(f"Cannot read the dimension {text!r}. Write it as NAME=SIZE, as in batch=8.")
+    return name, sizes
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
+    """The error for a name that is not among the known ones, with the likeliest of those."""
+    known = list(known)
+    if close := difflib.get_close_matches(name, known[:10_000], 1):
+        return InputError(f"There is no {kind} named {name!r}. Did you mean {close[0]!r}?")
+    listed = ", ".join(map(repr, known[:20])) + ", ..." * (len(known) > 20)
+    return InputError(
+        f"There is no {kind} named {name!r}. " + (f"Choose from {listed}." if known else "There is none.")
+    )
