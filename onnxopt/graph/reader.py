@@ -13,6 +13,7 @@ from onnx import AttributeProto, TensorProto
 
 from onnxopt.errors import InputError
 from onnxopt.graph import attributes
+from onnxopt.graph.builder import schema
 from onnxopt.graph.core import ABSENT, Graph, Journal, Model, Node, Value
 from onnxopt.graph.external import DataFiles
 from onnxopt.graph.tensor import Extent, Tensor
@@ -38,8 +39,8 @@ def _damaged(cause: str) -> InputError:
 class Reader:
     """Turns graphs and nodes into their editable form, resolving names to values."""
 
-    def __init__(self, journal: Journal, data: DataFiles) -> None:
-        self.journal, self.data = journal, data
+    def __init__(self, journal: Journal, data: DataFiles, opset: int) -> None:
+        self.journal, self.data, self.opset = journal, data, opset
 
     def tensor(self, proto: TensorProto, extent: Extent | None = None) -> Tensor:
         if proto.data_location == TensorProto.EXTERNAL:
@@ -95,6 +96,8 @@ class Reader:
         scope: MutableMapping[str, Value] = ChainMap(own, outer) if outer else own  # type: ignore[arg-type]
         for proto, outputs in results:
             op = operator_name(proto.domain, proto.op_type)
+            if not schema(op, self.opset) and onnx.defs.has(op):
+                op = f"::{op}"  # a plugin that shares its name with an operator of a later opset
             inputs = [_find(scope, name, op) if name else ABSENT for name in proto.input]
             attrs = {attribute.name: self._attribute(attribute, scope, depth) for attribute in proto.attribute}
             node = graph.add(Node(graph, op, inputs, outputs, attrs))
@@ -143,7 +146,8 @@ def from_proto(proto: onnx.ModelProto, path: Path | None = None, extents: Mappin
     data = DataFiles(path.parent if path else None)
     shell = without(proto, {"graph"})
     data.embed(shell)
-    graph = Reader(Journal(), data).graph(proto.graph, {}, extents=extents)
+    opset = max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    graph = Reader(Journal(), data, opset).graph(proto.graph, {}, extents=extents)
     for value in graph.initializers:
         if proto.training_info:  # training updates the initializers, so none is a constant
             value.default, value.const = value.default or value.const, None

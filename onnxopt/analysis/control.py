@@ -1,0 +1,147 @@
+"""Types through If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from onnxopt.graph import Graph, Node, Type, Value
+from onnxopt.ops.parameters import normalized
+from onnxopt.ops.shapes import BOOL, INT64, precision
+from onnxopt.symbolic import Dim, Expr, less_equal, maximum, unknown
+
+Enter: TypeAlias = Callable[[Graph, Sequence[Type], bool], list[Type]]
+"""enter(graph, input types, tentative) types a subgraph and gives its outputs' types. A tentative run is undone."""
+_TENTATIVE_DEPTH = 3  # tentative runs multiply with nesting, so deeper loops assume nothing of their state
+
+
+def taken_branch(node: Node) -> Graph | None:
+    """The branch that an If takes in every run, if its condition is known."""
+    if (known := node.input(0).type.data) not in ((0,), (1,)):
+        return None
+    branch: Graph | None = node.attrs.get("then_branch" if known == (1,) else "else_branch")
+    return branch
+
+
+def _either(a: Type, b: Type) -> Type:
+    """What holds of a value that has one of two types."""
+    dtype, container = a.dtype or b.dtype, a.container if a.container == b.container else b""
+    if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
+        return Type(dtype if bool(a.container) == bool(b.container) else 0, container=container)
+    shape = tuple(x if x == y else unknown() for x, y in zip(a.shape, b.shape, strict=True))
+    if a.data is None or b.data is None or a.shape != b.shape:
+        return Type(dtype, shape)
+    return Type(dtype, shape, tuple(x if x == y else None for x, y in zip(a.data, b.data, strict=True)))
+
+
+def if_types(node: Node, enter: Enter) -> list[Type]:
+    results = {graph: enter(graph, [], False) for graph in (node.attrs["then_branch"], node.attrs["else_branch"])}
+    taken = taken_branch(node)
+    return results[taken] if taken else list(map(_either, *results.values()))
+
+
+def _depth(graph: Graph) -> int:
+    return 1 + _depth(graph.owner.graph) if graph.owner else 0
+
+
+def _invariant(body: Graph, initial: Sequence[Type], run: Callable[[list[Type]], list[Type]]) -> list[Type]:
+    """Types that the state has before every iteration: assume that nothing changes, and give up what does."""
+    if _depth(body) > _TENTATIVE_DEPTH:
+        return [Type(known.dtype, container=known.container) for known in initial]
+    state = [known._replace(data=None) for known in initial]
+    varying: set[Dim] = set()
+    while True:
+        previous, after = list(state), run(state)
+        for i, (known, result) in enumerate(zip(previous, after, strict=True)):
+            if known.shape is None or result.shape is None or len(known.shape) != len(result.shape):
+                state[i] = Type(known.dtype, container=known.container if known.container == result.container else b"")
+                continue
+            shape = tuple(
+                x if x == y or x in varying else unknown() for x, y in zip(known.shape, result.shape, strict=True)
+            )
+            varying.update(x for x, y in zip(shape, known.shape, strict=True) if x != y)
+            state[i] = Type(known.dtype, shape)
+        if state == previous:
+            return state
+
+
+def _afterwards(known: Type, boundary: Expr) -> Type:
+    """A type as seen after a loop: the unknowns that arose within it, since `boundary`, name no one size there."""
+    if known.shape is None:
+        return known
+    shape = tuple(unknown() if _arose_since(dim, boundary) else dim for dim in known.shape)
+    return Type(known.dtype, shape)
+
+
+def _arose_since(dim: Dim, boundary: Expr) -> bool:
+    return precision(dim)[1] > precision(boundary)[1]
+
+
+def _stacked(known: Type, count: Dim, axis: int) -> Type:
+    """A scan output. After no iteration at all, its other sizes are whatever the runtime guesses."""
+    if known.shape is None:
+        return Type(known.dtype)
+    dims = known.shape if less_equal(1, count) else tuple(unknown() for _ in known.shape)
+    (axis,) = normalized([axis], len(dims) + 1)
+    return Type(known.dtype, (*dims[:axis], count, *dims[axis:]))
+
+
+def _results(
+    body: Graph, enter: Enter, before: list[Type], initial: list[Type], after: list[Type], skip: int
+) -> tuple[list[Type], list[Type]]:
+    """Type a body whose state stands between other inputs. Gives the final state and one iteration's scan outputs."""
+    boundary, stop = unknown(), skip + len(initial)
+    state = _invariant(body, initial, lambda state: enter(body, [*before, *state, *after], True)[skip:stop])
+    # A body that was typed before keeps its old unknowns, so only a tentative run shows which arise within it.
+    was_typed = any(v.type != Type() and not v.const for v in (*body.inputs, *(n.output for n in body.nodes)))
+    scans = enter(body, [*before, *state, *after], was_typed)[stop:]
+    if was_typed:
+        enter(body, [*before, *state, *after], False)
+    return [_afterwards(known, boundary) for known in state], [_afterwards(known, boundary) for known in scans]
+
+
+def _iteration_type(number: Value) -> Type:
+    """ONNX Runtime gives the iteration number the rank that the body declares."""
+    declared = number.info.type.tensor_type if number.info else None
+    if declared is None or not declared.HasField("shape"):
+        return Type(INT64)
+    return Type(INT64, (1,) if declared.shape.dim else ())
+
+
+def loop_types(node: Node, enter: Enter) -> list[Type]:
+    body, limit, condition = node.attrs["body"], node.input(0), node.input(1)
+    counters = [_iteration_type(body.inputs[0]), Type(BOOL)]
+    state, scans = _results(body, enter, counters, [value.type for value in node.inputs[2:]], [], 1)
+    (trips,) = limit.type.data or (None,)
+    going_on = body.outputs[0]
+    while identity := going_on.made_by("Identity"):
+        going_on = identity.inputs[0]
+    never_stops = (not condition or condition.type.data == (1,)) and (
+        going_on is body.inputs[1] or going_on.type.data == (1,)
+    )
+    count = maximum(trips, 0) if trips is not None and never_stops else unknown()
+    return [*state, *(_stacked(known, count, 0) for known in scans)]
+
+
+def scan_types(node: Node, enter: Enter) -> list[Type]:
+    body, attrs = node.attrs["body"], node.attrs
+    if len(body.inputs) != len(node.inputs):  # opset 8, which has a batch axis and sequence lengths
+        enter(body, [], False)
+        return []
+    carried = len(node.inputs) - attrs["num_scan_inputs"]
+    slices, lengths = [], []
+    for value, given in zip(
+        node.inputs[carried:], attrs.get("scan_input_axes") or [0] * len(node.inputs), strict=False
+    ):
+        if (shape := value.type.shape) is not None:
+            (axis,) = normalized([given], len(shape))
+            lengths.append(shape[axis])
+            shape = (*shape[:axis], *shape[axis + 1 :])
+        slices.append(Type(value.dtype, shape))
+    state, scans = _results(body, enter, [], [value.type for value in node.inputs[:carried]], slices, 0)
+    count = min(lengths, key=precision, default=unknown())
+    axes = attrs.get("scan_output_axes") or [0] * len(scans)
+    return [*state, *(_stacked(known, count, axis) for known, axis in zip(scans, axes, strict=True))]
+
+
+CONTROL_FLOW: dict[str, Callable[[Node, Enter], list[Type]]] = {"If": if_types, "Loop": loop_types, "Scan": scan_types}

@@ -1,0 +1,183 @@
+"""The type of every value, kept current across edits. Only input shapes and operator semantics are evidence.
+
+A type holds in every run that succeeds. Two things are taken on trust: a dimension fits in 32 bits where the model
+casts it so, and a computed size in a Reshape's target means itself if it is 0 only when some tensor is empty.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Hashable, Iterator, Sequence
+
+from onnxopt.analysis.control import CONTROL_FLOW, taken_branch
+from onnxopt.analysis.inference import MALFORMED, infer, is_invalid
+from onnxopt.errors import InputError
+from onnxopt.graph import Graph, Journal, Model, Node, NotConstant, Type, Value
+from onnxopt.graph.functions import Functions
+from onnxopt.ops import Family, operator
+from onnxopt.ops.custom import custom_types
+from onnxopt.ops.schemas import from_type_proto
+from onnxopt.ops.shapes import constant_type, precision
+from onnxopt.symbolic import Dim, Expr, symbol, symbols
+
+__all__ = ["Shapes", "cannot_run", "constant_type", "merge"]
+
+_UNTYPED = Type()
+
+
+def _better(a: Dim, b: Dim) -> Dim:
+    return a if a == b or precision(a) <= precision(b) else b
+
+
+def merge(a: Type, b: Type) -> Type:
+    """The best of two true types of one value; `a` where they are as good."""
+    if a == b or b == _UNTYPED:
+        return a
+    shape, data = b.shape if a.shape is None else a.shape, b.data if a.data is None else a.data
+    if a.shape is not None and b.shape is not None:
+        if len(a.shape) != len(b.shape):  # both are true only because no run gets here
+            return a
+        shape = tuple(map(_better, a.shape, b.shape))
+    if a.data is not None and b.data is not None and len(a.data) == len(b.data):
+        data = tuple(y if x is None else x if y is None else _better(x, y) for x, y in zip(a.data, b.data, strict=True))
+    return Type(a.dtype or b.dtype, shape, data, a.container or b.container)
+
+
+def cannot_run(node: Node) -> bool:
+    """Whether the types prove that the node fails whenever it is reached."""
+    if node.op != "If":
+        return is_invalid(node)
+    branches = [taken] if (taken := taken_branch(node)) else node.subgraphs
+    return all(any(map(cannot_run, branch.nodes)) for branch in branches)
+
+
+def _input_type(value: Value) -> Type:
+    def dim_for(axis: int, name: str) -> Dim:
+        return symbol(name if name not in ("", "?", "-1") else f"{value.name}[{axis}]")
+
+    return from_type_proto(value.info.type, dim_for) if value.info else _UNTYPED
+
+
+def _leaves(types: Sequence[Type]) -> set[object]:
+    dims = (dim for known in types for dim in (*(known.shape or ()), *(known.data or ())))
+    return {leaf for dim in dims if isinstance(dim, Expr) for leaf in symbols(dim)}
+
+
+class Shapes:
+    """Sets `Value.type` throughout a model."""
+
+    merge = staticmethod(merge)
+
+    def __init__(self, model: Model) -> None:
+        self._opsets = model.opsets
+        self.functions = Functions(model)
+        self._cache: dict[Hashable, list[Type]] = {}
+        self._trail: list[tuple[Value, Type]] | None = None
+        self._enter(model.graph, [_input_type(value) for value in model.graph.inputs], False)
+
+    def update(self, node: Node) -> bool:
+        """Infer a node's outputs again, keeping what was known. Says whether any type changed."""
+        for value in node.inputs:
+            if value.const and value.type.shape is None:
+                value.type = constant_type(value.const)
+        changed = False
+        for value, known in zip(node.outputs, self._infer(node), strict=False):
+            changed |= self.refine(value, known)
+        return changed
+
+    def refine(self, value: Value, known: Type) -> bool:
+        """Add to what is known of a value. Says whether that is news."""
+        if (known := known if value.type == _UNTYPED else merge(value.type, known)) == value.type:
+            return False
+        self._set(value, known)
+        return True
+
+    @contextlib.contextmanager
+    def tentatively(self) -> Iterator[None]:
+        """Take back, at the end of the block, all that was inferred within it."""
+        outer, trail = self._trail, list[tuple[Value, Type]]()
+        self._trail = trail
+        try:
+            yield
+        finally:
+            self._trail = outer
+            for value, known in reversed(trail):
+                value.type = known
+
+    def _set(self, value: Value, known: Type) -> None:
+        if self._trail is not None:
+            self._trail.append((value, value.type))
+        value.type = known
+
+    def _enter(self, graph: Graph, inputs: Sequence[Type], tentative: bool) -> list[Type]:
+        """Type a graph. A tentative run starts afresh, so that its unknowns are newer than any outside it."""
+        if tentative:
+            with self.tentatively():
+                for value in _defined(graph):
+                    self._set(value, _UNTYPED)
+                return self._enter(graph, inputs, False)
+        for value, known in zip(graph.inputs, inputs, strict=False):
+            self.refine(value, known)
+        for value in (*graph.initializers, *graph.outputs):
+            if value.const and value.type.shape is None:
+                value.type = constant_type(value.const)
+        for value, sparse in zip(graph.sparse, graph.shell.sparse_initializer, strict=True):
+            if value not in graph.inputs:
+                value.type = Type(sparse.values.data_type, tuple(sparse.dims))
+        for node in graph.sorted():
+            self.update(node)
+        return [value.type for value in graph.outputs]
+
+    def _infer(self, node: Node) -> list[Type]:
+        if node.subgraphs:
+            return self._through_subgraphs(node)
+        row = operator(node)
+        if not row.pure:
+            if self.functions.can_expand(node):
+                return self._through_function(node)
+            if (types := custom_types(node)) is not None:
+                return types
+        if node.op == "Constant":
+            return infer(node, self._opsets)
+        inputs = [value.type for value in node.inputs]
+        # A short constant may be a parameter whose type does not hold its elements, such as a Resize's scales.
+        parameters = row.family is Family.OTHER and [
+            value.const for value in node.inputs if value.const and value.type.data is None and value.rank < 2
+        ]
+        key = (node.op, len(node.outputs), *node.attrs.items(), *inputs, *(parameters or ()))
+        try:
+            cached = self._cache.get(key)
+        except TypeError:  # a rare kind of attribute
+            return infer(node, self._opsets)
+        if cached is None:
+            cached = infer(node, self._opsets)
+            if _leaves(cached) <= _leaves(inputs) and all(value.name != "" for value in node.outputs):
+                self._cache[key] = cached
+        return cached
+
+    def _through_subgraphs(self, node: Node) -> list[Type]:
+        with contextlib.suppress(NotConstant, *MALFORMED):
+            if node.op in CONTROL_FLOW:
+                return CONTROL_FLOW[node.op](node, self._enter)
+        for graph in node.subgraphs:
+            self._enter(graph, [], False)
+        return []
+
+    def _through_function(self, call: Node) -> list[Type]:
+        scratch, inputs = Graph(Journal()), [value and Value(const=value.const) for value in call.inputs]
+        for stand_in, value in zip(inputs, call.inputs, strict=True):
+            stand_in.type = value.type
+        try:
+            outputs = self.functions.expand(call, scratch, inputs)
+            self._enter(scratch, [], False)
+        except InputError:
+            return []
+        return [value.type for value in outputs]
+
+
+def _defined(graph: Graph) -> Iterator[Value]:
+    yield from graph.inputs
+    for node in graph.nodes:
+        yield from (value for value in node.outputs if not value.const)
+        for subgraph in node.subgraphs:
+            yield from _defined(subgraph)
