@@ -1,1 +1,33 @@
-"""onnxopt makes ONNX models measurably faster, never changes their meaning, and shows both."""
+"""onnxopt makes ONNX models measurably faster, never changes their meaning, and shows both.
+
+The names here are the whole public API. Each is imported on first use, so importing the package costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
+
+if TYPE_CHECKING:
+    from onnxopt.workflows.optimize import OptimizeResult as OptimizeResult
+    from onnxopt.workflows.optimize import optimize as optimize
+
+_EXPORTS = {
+    "onnxopt.workflows.optimize": ("optimize", "OptimizeResult"),
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = ["BackendUnavailableError", "InputError", "OnnxoptError"]
+__all__ += _HOMES
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # a type checker would take every misspelt name for one of these
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'onnxopt' has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name]), name)

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import click
 
 from onnxopt.errors import InputError
+from onnxopt.passes.catalog import TARGETS
 from onnxopt.runtime.sizes import parse_dim, parse_shape
 
 F = TypeVar("F", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)  # the workflows say what is wrong with a path
-TARGETS = ("portable", "tensorrt", "ort-cpu")
 
 
 def combine(*options: Callable[[F], F]) -> Callable[[F], F]:
@@ -89,3 +89,8 @@ custom_op_libs: Any = click.option(
 pass_selection: Any = combine(
     names("--passes", help="Run only these passes."), names("--skip", help="Leave these passes out.")
 )
+
+
+def given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The options that have a value. The workflow's defaults stand for the others."""
+    return {name: value for name, value in arguments.items() if value is not None}

@@ -9,7 +9,7 @@ import re
 import secrets
 import shutil
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -76,8 +76,17 @@ def atomic_write(path: Path) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def save(model: Model, path: str | os.PathLike[str], *, external_data: bool | None = None) -> None:
-    """Write a model. Its weights go to a data file if they came from one or exceed protobuf's 2 GB."""
+def save(
+    model: Model,
+    path: str | os.PathLike[str],
+    *,
+    external_data: bool | None = None,
+    check: Callable[[Path], object] | None = None,
+) -> None:
+    """Write a model. Its weights go to a data file if they came from one or exceed protobuf's 2 GB.
+
+    `check` sees the finished file under a temporary name, and can raise to keep it from replacing anything.
+    """
     path = Path(path)
     if any(path.resolve() == data.resolve() for data in model.data_files):
         raise InputError(f"{path} holds the input's weights. Choose another output.")
@@ -92,6 +101,9 @@ def save(model: Model, path: str | os.PathLike[str], *, external_data: bool | No
             if too_large or external_data:
                 weights, data = _write_data(skeleton.graph, weights, path, on_failure)
             wire.write_model(skeleton, weights, stream)
+            if check:
+                stream.flush()
+                check(Path(stream.name))
         on_failure.pop_all()
     for file in outdated - {data}:
         with contextlib.suppress(OSError):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from onnxopt.errors import InputError
 
@@ -48,3 +48,19 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
     return InputError(
         f"There is no {kind} named {name!r}. " + (f"Choose from {listed}." if known else "There is none.")
     )
+
+
+def parse_order(order: str | Sequence[int]) -> tuple[int, ...]:
+    """Read a memory order: axis numbers such as 0,2,3,1, or letters such as nhwc for a model that is channels-first."""
+    if not isinstance(order, str):
+        axes = tuple(order)
+    elif re.fullmatch("[ncdhwl]+", letters := order.strip().lower()):
+        axes = tuple(map(sorted(letters, key="ncdhwl".index).index, letters))
+    else:
+        axes = parse_numbers(order.strip().strip("[]"), ",") or ()
+    if not axes or sorted(axes) != list(range(len(axes))):
+        raise InputError(
+            f"The layout {order!r} is not a permutation of the axes, such as 0,2,3,1 or nhwc. "
+            "A blocked or padded format cannot be declared as an order."
+        )
+    return axes

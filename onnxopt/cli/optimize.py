@@ -1,0 +1,70 @@
+"""onnxopt optimize"""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxopt.cli import options
+from onnxopt.cli.console import Console, command
+from onnxopt.errors import InputError
+from onnxopt.passes.catalog import PASSES
+from onnxopt.runtime.sizes import parse_order
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise InputError(f"Cannot read {text!r}. Write it as NAME=VALUE, as in rate=16000 or scales=[1,2].")
+    try:
+        return name, json.loads({"True": "true", "False": "false"}.get(value, value))
+    except (ValueError, RecursionError):
+        return name, value
+
+
+def _layout(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, order = text.rpartition(":")
+    if not name:
+        raise InputError(f"Cannot read the layout {text!r}. Write it as NAME:0,2,3,1 or NAME:nhwc.")
+    return name, parse_order(order)
+
+
+@command
+@click.argument("model", type=options.PATH)
+@click.option("-o", "--output", type=options.PATH, help="Where to save the result.  [default: NAME.opt.onnx]")
+@options.target
+@options.pass_selection
+@click.option("--plugin", "plugins", multiple=True, metavar="FILE.py:FUNCTION", help="A GraphSurgeon function to run.")
+@click.option("--opset", type=int, help="Convert the model to this opset first.")
+@options.feeds
+@click.option("--fix-shapes", is_flag=True, help="Write the example sizes into the model.")
+@click.option("--freeze-defaults", is_flag=True, help="Treat inputs that have defaults as constants.")
+@options.named_values(
+    "--set-input", "set_inputs", _assignment, metavar="NAME=VALUE", help="Pin an input to a constant."
+)
+@options.names("--outputs", help="Cut the model down to these values.")
+@options.named_values(
+    "--io-layout", "io_layouts", _layout, metavar="NAME:ORDER", help="An input's or output's order: nhwc or 0,2,3,1."
+)
+@click.option("--verify/--no-verify", default=True, help="Compare with the original in ONNX Runtime.  [default: on]")
+@click.option("--strict", is_flag=True, help="Exit 1 if the result is not verified or a pass was left out.")
+@options.tolerances
+@options.custom_op_libs
+def optimize(console: Console, model: Path, output: Path | None, strict: bool, **arguments: Any) -> int:
+    """Rewrite MODEL, verify the result and save it."""
+    from onnxopt.report.optimize import render
+    from onnxopt.workflows.optimize import optimize
+
+    output = output or model.parent / f"{model.name.removesuffix('.onnx')}.opt.onnx"
+    result = optimize(model, output, progress=console.progress, **options.given(arguments))
+    console.warn(result.warnings)
+    console.show(result, render)
+    return int(strict and (bool(result.dropped) or not result.verified))
+
+
+optimize.epilog = "\b\nPasses:\n" + "\n".join(
+    f"  {name:{max(map(len, PASSES))}}  {entry.summary}" for name, entry in PASSES.items()
+)

@@ -1,0 +1,48 @@
+"""What `optimize` did, for a terminal."""
+
+from __future__ import annotations
+
+from onnxopt.report.text import byte_size, plain, plural, sizes, table
+from onnxopt.workflows.optimize import OptimizeResult
+
+_MAX_OPERATORS = 15
+
+
+def render(result: OptimizeResult) -> str:
+    parts = [_before_and_after(result)]
+    if result.passes:
+        parts.append(table(["Pass", "Rewrites"], [(p.name, f"{p.rewrites:,}") for p in result.passes]))
+    saved = f"Saved {plain(result.output)} for the target {result.target} in {result.seconds:.1f} s."
+    return "\n\n".join([*parts, f"{_verdict(result)}\n{saved}"])
+
+
+def _before_and_after(result: OptimizeResult) -> str:
+    before, after = result.before, result.after
+    counts = {
+        op: (before.operators.get(op, 0), after.operators.get(op, 0)) for op in before.operators | after.operators
+    }
+    changed = sorted(
+        (op for op, (a, b) in counts.items() if a != b), key=lambda op: -abs(counts[op][0] - counts[op][1])
+    )
+    rows = [
+        _counts("Nodes", before.nodes, after.nodes),
+        *(_counts(f"  {op}", *counts[op]) for op in changed[:_MAX_OPERATORS]),
+        *[(f"  and {len(changed) - _MAX_OPERATORS} more",)] * (len(changed) > _MAX_OPERATORS),
+        _counts("Shuffles", before.shuffles, after.shuffles),
+        ("Weights", byte_size(before.weight_bytes), byte_size(after.weight_bytes), ""),
+    ]
+    return table(["", "Before", "After", "Change"], rows)
+
+
+def _counts(label: str, before: int, after: int) -> tuple[str, ...]:
+    return label, f"{before:,}", f"{after:,}", f"{after - before:+,}" if after != before else ""
+
+
+def _verdict(result: OptimizeResult) -> str:
+    verification = result.verification
+    if not result.verified:
+        return f"The result is not verified: {plain(verification.reason)}"
+    error = max((difference.max_abs for difference in verification.outputs), default=0)
+    at = "".join(f"\n  {sizes(one)}" for one in verification.sizes if one)
+    feeds = plural(len(verification.sizes), "feed")
+    return f"Verified in ONNX Runtime, its optimizations off and on: largest error {error:.2g} on {feeds}.{at}"

@@ -1,0 +1,100 @@
+"""Whether a rewritten model still computes what the original does.
+
+A child process runs one model at a time in ONNX Runtime, and starts on the original while the passes are at work.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxopt.errors import OnnxoptError
+from onnxopt.runtime.comparison import Difference, Tolerance, compare_outputs, worst
+from onnxopt.runtime.isolation import Child, Progress
+from onnxopt.runtime.recording import Recipe, Recording, record, replay
+from onnxopt.runtime.runner import Outputs, RunError
+
+
+class MismatchError(OnnxoptError):
+    """A rewritten model does not behave like the original."""
+
+
+@dataclass(frozen=True)
+class Verification:
+    reason: str = ""
+    """Why the model is not verified; empty if it is."""
+    sizes: tuple[dict[str, int], ...] = ()
+    """The size of each dynamic dimension in each feed."""
+    outputs: tuple[Difference, ...] = ()
+    """Each output's worst difference over all runs."""
+
+
+class Verifier:
+    def __init__(self, child: Child, original: Path, recipe: Recipe, progress: Progress | None = None) -> None:
+        self._child, self._original, self._recipe, self._progress = child, original, recipe, progress
+        self._wait = child.submit(record, original, recipe, progress=progress)
+
+    @functools.cached_property
+    def recording(self) -> Recording | RunError:
+        """The original's runs, or why there are none."""
+        try:
+            return self._wait()
+        except RunError as error:
+            return error
+
+    def check(self, model: Path, tolerance: Tolerance) -> Verification:
+        """Compare a model with the original, and raise MismatchError if it differs."""
+        recording = self.recording
+        if isinstance(recording, RunError):
+            advice = "" if self._recipe.given else " If it needs particular inputs, give them with --inputs or --shape."
+            return Verification(f"the original cannot be run: {str(recording).rstrip('.')}.{advice}")
+        rows = [row for optimize in (False, True) for row in self._compare(model, recording, optimize, tolerance)]
+        outputs = tuple(worst(list(column)) for column in zip(*rows, strict=True))
+        return Verification(_doubt(recording, outputs), tuple(case.sizes for case in recording.cases), outputs)
+
+    def _compare(
+        self, model: Path, recording: Recording, optimize: bool, tolerance: Tolerance
+    ) -> list[list[Difference]]:
+        """Each feed's differences. What the runtime's optimizations do to the original too is not held against it."""
+        setting = f"with the runtime's optimizations {'on' if optimize else 'off'}"
+        try:
+            actual = self._replay(model, recording, optimize)
+        except RunError as error:
+            if optimize and self._optimized_by_runtime is None:
+                return []
+            raise MismatchError(f"it cannot be run {setting}: {error}") from error
+        if recording.unstable:
+            return []
+        rows = [compare_outputs(c.outputs, got, tolerance) for c, got in zip(recording.cases, actual, strict=True)]
+        if optimize and _first_wrong(rows) and (expected := self._optimized_by_runtime):
+            rows = [compare_outputs(want, got, tolerance) for want, got in zip(expected, actual, strict=True)]
+        if wrong := _first_wrong(rows):
+            raise MismatchError(f"the output {wrong.output!r} differs {setting}: {wrong.problem}")
+        return rows
+
+    @functools.cached_property
+    def _optimized_by_runtime(self) -> list[Outputs] | None:
+        assert isinstance(self.recording, Recording)
+        with contextlib.suppress(RunError):
+            return self._replay(self._original, self.recording, optimize=True)
+        return None
+
+    def _replay(self, model: Path, recording: Recording, optimize: bool) -> list[Outputs]:
+        feeds = [case.feed for case in recording.cases]
+        return self._child.call(replay, model, feeds, optimize, self._recipe.custom_op_libs, progress=self._progress)
+
+
+def _first_wrong(rows: list[list[Difference]]) -> Difference | None:
+    return next((difference for row in rows for difference in row if not difference.agrees), None)
+
+
+def _doubt(recording: Recording, outputs: tuple[Difference, ...]) -> str:
+    """Why agreement proves nothing here, if so."""
+    if recording.unstable:
+        return f"the original differs from itself on the same input, in {recording.unstable[0]!r}."
+    faint = [difference.output for difference in outputs if not difference.conclusive]
+    if faint and all(case.generated for case in recording.cases):
+        return f"the output {faint[0]!r} is empty, NaN or all but zero on random inputs. Give real ones with --inputs."
+    return ""
