@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
@@ -12,12 +12,12 @@ from onnxopt.errors import InputError
 from onnxopt.passes.catalog import TARGETS
 from onnxopt.runtime.sizes import parse_dim, parse_shape
 
-F = TypeVar("F", bound=Callable[..., Any])
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 PATH = click.Path(path_type=Path, readable=False)  # the workflows say what is wrong with a path
 
 
-def combine(*options: Callable[[F], F]) -> Callable[[F], F]:
-    def decorate(function: F) -> F:
+def combine(*options: Decorator) -> Decorator:
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
             function = option(function)
         return function
@@ -25,7 +25,7 @@ def combine(*options: Callable[[F], F]) -> Callable[[F], F]:
     return decorate
 
 
-def named_values(flag: str, name: str, parse: Callable[[str], tuple[str, Any]], **settings: Any) -> Callable[[F], F]:
+def named_values(flag: str, name: str, parse: Callable[[str], tuple[str, Any]], **settings: Any) -> Decorator:
     """A repeatable option whose value is the dictionary of what `parse` makes of each use."""
 
     def convert(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def named_values(flag: str, name: str, parse: Callable[[str], tuple[str, Any]], 
     return click.option(flag, name, multiple=True, callback=convert, **settings)
 
 
-def names(flag: str, **settings: Any) -> Callable[[F], F]:
+def names(flag: str, **settings: Any) -> Decorator:
     """A repeatable option of comma-separated names. Its value is None where it is not used."""
 
     def convert(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...] | None:
@@ -59,34 +59,34 @@ def _not_negative(context: click.Context, parameter: click.Parameter, number: fl
     return number
 
 
-def amount(flag: str, *declarations: str, **settings: Any) -> Callable[[F], F]:
+def amount(flag: str, *declarations: str, **settings: Any) -> Decorator:
     return click.option(flag, *declarations, type=float, callback=_not_negative, **settings)
 
 
-target: Any = click.option(
+target: Decorator = click.option(
     "--target", type=click.Choice(TARGETS), default="portable", show_default=True, help="The runtime to optimize for."
 )
-inputs: Any = click.option(
+inputs: Decorator = click.option(
     "--inputs",
     multiple=True,
     type=PATH,
     help="Real inputs: an .npz file, a test_data_set_N folder or Polygraphy's JSON. Repeatable.",
 )
-shapes: Any = named_values(
+shapes: Decorator = named_values(
     "--shape", "shapes", parse_shape, metavar="NAME:1x3x224x224", help="An example shape of an input. Repeatable."
 )
-dims: Any = named_values(
+dims: Decorator = named_values(
     "--dim", "dims", _one_size, metavar="NAME=SIZE", help="An example size of a dynamic dimension. Repeatable."
 )
-feeds: Any = combine(inputs, shapes, dims)
-tolerances: Any = combine(
+feeds: Decorator = combine(inputs, shapes, dims)
+tolerances: Decorator = combine(
     amount("--rtol", help="Relative tolerance. By default it suits the element type."),
     amount("--atol", help="Absolute tolerance. By default it suits the output's scale."),
 )
-custom_op_libs: Any = click.option(
+custom_op_libs: Decorator = click.option(
     "--custom-op-lib", "custom_op_libs", multiple=True, type=PATH, help="ONNX Runtime operators to load. Repeatable."
 )
-pass_selection: Any = combine(
+pass_selection: Decorator = combine(
     names("--passes", help="Run only these passes."), names("--skip", help="Leave these passes out.")
 )
 

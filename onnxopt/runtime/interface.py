@@ -20,6 +20,7 @@ _CARRIERS = ("Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slic
 _NOISE_SOURCES = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
 _QUANTIZERS = re.compile(r"(.*::)?(QuantizeLinear|DynamicQuantize.*|QLinear.*|QAttention)")
 _PRECISIONS: dict[int, Precision] = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
+_DTYPES = frozenset(helper.get_all_tensor_dtypes())
 _MAX_USES = 200  # how far an input is followed
 _SMALL = 4096  # elements
 
@@ -41,9 +42,6 @@ def declared(value: Value) -> InputSpec:
     return InputSpec(name, dtype, dims if tensor.HasField("shape") else None, is_sequence, is_optional)
 
 
-_DTYPES = frozenset(helper.get_all_tensor_dtypes())
-
-
 def _dimension(dim: onnx.TensorShapeProto.Dimension, unnamed: str) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
@@ -57,7 +55,7 @@ def _with_hints(spec: InputSpec, value: Value, quiet: list[int] | None) -> Input
         if value.default.dtype in FLOATS and value.default.size <= _SMALL:
             hints["example"] = value.default.array() * 1.25 + 0.125
     elif quiet and spec.shape is not None and all(isinstance(dim, int) and 0 < dim <= 16 for dim in spec.shape):
-        hints["example"] = gains = np.ones(spec.shape[0] if spec.shape else 1)
+        hints["example"] = gains = np.ones(int(spec.shape[0]) if spec.shape else 1)
         gains.put(quiet, 0, mode="wrap")
     elif "mask" in spec.name.lower():
         hints["role"] = "mask"
@@ -67,7 +65,8 @@ def _with_hints(spec: InputSpec, value: Value, quiet: list[int] | None) -> Input
 
 
 def _integer_hints(spec: InputSpec, value: Value) -> dict[str, Any]:
-    limits, compared = [], []
+    limits: list[int] = []
+    compared: list[Array] = []
     for node, slot in _uses(value):
         other = _constant(node.input(1 - slot)) if slot < 2 else None
         if other is None or not other.const or not other.const.size:

@@ -17,6 +17,7 @@ from onnxopt.runtime.feeds import MAX_GENERATED_BYTES, InputSpec, fits
 from onnxopt.runtime.interface import declared
 from onnxopt.runtime.runner import Feed
 from onnxopt.runtime.sizes import parse_order, unknown_name
+from onnxopt.symbolic import Dim
 
 
 @dataclass(frozen=True)
@@ -119,12 +120,13 @@ def _inferred_info(value: Value) -> onnx.ValueInfoProto:
         return value.info
     if not dtype:
         raise InputError(f"The type of {name!r} is not known, so it cannot be an output. Choose another value.")
-    dims = None if shape is None else [d if isinstance(d, int) else d.atom and _symbol_name(d.atom) for d in shape]
-    return helper.make_tensor_value_info(name, dtype, dims)
+    return helper.make_tensor_value_info(name, dtype, None if shape is None else list(map(_declarable, shape)))
 
 
-def _symbol_name(atom: Any) -> str | None:
-    return atom.name if atom.kind == "symbol" else None
+def _declarable(dim: Dim) -> int | str | None:
+    if isinstance(dim, int):
+        return dim
+    return dim.atom.name if dim.atom and dim.atom.kind == "symbol" else None
 
 
 def _lay_out(model: Model, name: str, order: tuple[int, ...]) -> None:

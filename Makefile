@@ -1,0 +1,42 @@
+# Each target sets up .venv by itself, and needs only Python 3.11 or later.
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL ?= models/attention.onnx
+
+# TensorRT-RTX, which builds engines without a GPU, has wheels for x86-64 Linux and Windows only.
+HAS_RTX := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
+EXTRAS := dev
+ifdef HAS_RTX
+EXTRAS := dev,rtx
+endif
+
+.PHONY: demo test lint check clean
+
+demo: .venv/ready
+	mkdir -p build
+	$(BIN)/onnxopt optimize $(MODEL) -o build/demo.onnx
+ifdef HAS_RTX
+	$(BIN)/onnxopt build build/demo.onnx -o build/demo.engine
+endif
+	$(BIN)/onnxopt bench $(MODEL) build/demo.onnx
+
+test: .venv/ready
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+lint: .venv/ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check: .venv/ready
+	$(BIN)/onnxopt check
+
+clean:
+	rm -rf .venv build
+
+.venv/ready: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "onnxopt needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$(EXTRAS)]'
+	touch $@
