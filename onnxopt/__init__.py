@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 
 if TYPE_CHECKING:
+    from onnxopt.workflows.compare import CompareResult as CompareResult
+    from onnxopt.workflows.compare import compare as compare
     from onnxopt.workflows.optimize import OptimizeResult as OptimizeResult
     from onnxopt.workflows.optimize import optimize as optimize
 
 _EXPORTS = {
+    "onnxopt.workflows.compare": ("compare", "CompareResult"),
     "onnxopt.workflows.optimize": ("optimize", "OptimizeResult"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

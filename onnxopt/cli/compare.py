@@ -1,0 +1,35 @@
+"""onnxopt compare."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxopt.cli import options
+from onnxopt.cli.console import Console, command
+
+
+@command
+@click.argument("first", metavar="A", type=options.PATH)
+@click.argument("second", metavar="B", type=options.PATH)
+@options.feeds
+@options.tolerances
+@options.custom_op_libs
+@click.option(
+    "--save", type=options.PATH, metavar="FOLDER", help="Keep the smallest failing subgraphs and their inputs."
+)
+def compare(console: Console, first: Path, second: Path, **settings: Any) -> int:
+    """Say whether two models agree, and where they first part.
+
+    Both run on the same inputs in ONNX Runtime. Values are paired by their content, so B may have renamed, fused or
+    re-laid-out what A computes. Exits 1 on a difference.
+    """
+    from onnxopt.report.compare import render
+    from onnxopt.workflows import compare as workflow
+
+    result = workflow.compare(first, second, progress=console.progress, **settings)
+    console.warn(result.warnings)
+    console.show(result, render)
+    return 0 if result.agrees else 1

@@ -1,0 +1,37 @@
+"""A comparison of two models, for the terminal."""
+
+from __future__ import annotations
+
+from onnxopt.report.text import plain, plural, table
+from onnxopt.workflows.compare import CompareResult
+from onnxopt.workflows.compare.search import Parting, Place
+
+
+def render(result: CompareResult) -> str:
+    if result.problem:
+        return plain(f"The models differ. {result.problem}")
+    rows = [
+        (d.output, f"{d.max_abs:.3g}", f"{d.max_rel:.3g}", f"{d.cosine:.6f}", d.problem or "agrees")
+        for d in result.outputs
+    ]
+    lines = [table(["Output", "Max error", "Relative", "Cosine", "Verdict"], rows, "<>>><"), ""]
+    lines.append(f"The models {'agree' if result.agrees else 'differ'} on {plural(result.feeds, 'feed')}.")
+    return "\n".join(lines + list(map(plain, _parting(result, result.parting) if result.parting else [])))
+
+
+def _parting(result: CompareResult, parting: Parting) -> list[str]:
+    lines = ["They first part at"]
+    lines += [f"  {_place(parting.first)} in {result.first}", f"  {_place(parting.second)} in {result.second}"]
+    if not (excerpt := parting.excerpt):
+        return [*lines, "Use --save FOLDER to keep the smallest subgraphs that differ."]
+    first, second, inputs = (excerpt.folder / name for name in ("first.onnx", "second.onnx", "inputs.npz"))
+    sizes = f"{excerpt.first_nodes} and {plural(excerpt.second_nodes, 'node')}"
+    return [
+        *lines,
+        f"Saved subgraphs of {sizes}, in whose result {excerpt.difference.problem}. To see that again:",
+        f'  onnxopt compare "{first}" "{second}" --inputs "{inputs}"',
+    ]
+
+
+def _place(place: Place) -> str:
+    return f"the {place.op} node {f'{place.node!r} ' if place.node else ''}that makes {place.value!r}"

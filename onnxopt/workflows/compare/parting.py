@@ -1,0 +1,123 @@
+"""Where two models part, judged from the sketches of all their values.
+
+A value with no counterpart proves nothing, since the other model may have fused it away. So each value's distance is
+lowered to that of the values computed from it, and the models part at the node where this distance leaps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxopt.graph import Graph, Node, Value
+from onnxopt.workflows.compare.sketch import NO_MATCH, Match, Sketch, nearest
+
+_SURE_LEAP = 100  # rounding alone hardly ever grows this much in one node
+_TWIN = 30  # a value this much further from its nearest than what follows it has no counterpart
+_READS_A_PART = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "Split"})
+_READS_NO_ELEMENT = frozenset({"Shape", "Size"})
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One model's run: the sketch of each value that depends on the inputs' elements, and the outputs that differ."""
+
+    graph: Graph
+    sketches: Mapping[str, Sketch]
+    failing: Sequence[Value]
+
+
+def activations(graph: Graph) -> list[Value]:
+    """The inputs and what is computed from their elements, in order. Constants and shape arithmetic are left out."""
+    found = dict.fromkeys(value for value in graph.inputs if not value.default)
+    for node in graph.sorted():
+        if node.op not in _READS_NO_ELEMENT and any(value in found for value in node.operands()):
+            found.update(dict.fromkeys(value for value in node.outputs if value.name))
+    return list(found)
+
+
+def find(first: Trace, second: Trace) -> tuple[Value, Value] | None:
+    """The first value in each model that the other fails to reproduce.
+
+    Layouts are ignored at first. If that finds nothing, or blames a node that both models have alike, then the order
+    of the elements is itself the fault.
+    """
+    loose = _culprits(first, second, ordered=False)
+    if loose and not _alike(*loose, first, second):
+        return loose
+    return _culprits(first, second, ordered=True) or loose
+
+
+def rounding(*traces: Trace) -> float:
+    return max((item.rounding for trace in traces for item in trace.sketches.values()), default=1.0)
+
+
+def _culprits(first: Trace, second: Trace, *, ordered: bool) -> tuple[Value, Value] | None:
+    """Where one model has fused the nodes at fault, its value says which of the other's is to blame."""
+    ours, our_twin = _culprit(first, second, ordered)
+    theirs, their_twin = _culprit(second, first, ordered)
+    if our_twin and not their_twin:
+        theirs = our_twin
+    elif their_twin and not our_twin:
+        ours = their_twin
+    return (ours, theirs) if ours and theirs else None
+
+
+def _culprit(trace: Trace, other: Trace, ordered: bool) -> tuple[Value | None, Value | None]:
+    """The value at which the distance leaps, and what stands for it in the other model, if anything does."""
+    matches, noise = nearest(trace.sketches, other.sketches, ordered=ordered), rounding(trace, other)
+    nodes = trace.graph.sorted()
+    distances = _lasting_distances(nodes, trace, matches)
+    leaps: dict[Value, float] = {}
+    for node in nodes:
+        before = max([noise, *(distances.get(value, 0) for value in node.operands())])
+        leaps |= {value: distances[value] / before for value in node.outputs if distances.get(value, 0) > 2 * before}
+    enough = min(_SURE_LEAP, max(leaps.values(), default=0) / 3)
+    suspects = [value for value, leap in leaps.items() if leap >= enough]
+    computed = {value.name: value for node in other.graph.nodes for value in node.outputs}
+    for value in suspects:
+        match = matches.get(value.name or "", NO_MATCH)
+        if match.name in computed and match.distance <= _TWIN * distances[value]:
+            return value, computed[match.name]
+    return next(iter(suspects), None), None
+
+
+def _lasting_distances(nodes: Sequence[Node], trace: Trace, matches: Mapping[str, Match]) -> dict[Value, float]:
+    """For each activation that leads to a failing output, how far it is from the other model, by the best evidence.
+
+    One reader that takes in the whole value and still agrees clears it. Readers that take a part of it, or reduce it to
+    integers, clear it only together.
+    """
+    live = set(activations(trace.graph))
+    whole: dict[Value, float] = {}
+    partial: dict[Value, float] = dict.fromkeys(trace.failing, 1.0)
+    distances: dict[Value, float] = {}
+    for node in reversed(nodes):
+        results = [value for value in node.outputs if value in live and (value in whole or value in partial)]
+        for value in results:
+            own = matches.get(value.name or "", NO_MATCH).distance
+            distances[value] = min(own, whole[value] if value in whole else partial[value])
+        if results:
+            after = max(distances[value] for value in results)
+            result = trace.sketches.get(results[0].name or "")
+            sees_all = node.op not in _READS_A_PART and result is not None and result.dtype.kind not in "biu"
+            evidence, pick = (whole, min) if sees_all else (partial, max)
+            for value in node.operands():
+                evidence[value] = pick(after, evidence.get(value, after))
+    return distances
+
+
+def _alike(ours: Value, theirs: Value, first: Trace, second: Trace) -> bool:
+    """Whether two values come from the same operator and weights, applied to activations of the same shapes."""
+    a, b = ours.producer, theirs.producer
+    assert a and b
+
+    def same(x: Value, y: Value) -> bool:
+        if x.const and y.const:
+            return np.array_equal(x.const.array(), y.const.array())
+        left, right = first.sketches.get(x.name or ""), second.sketches.get(y.name or "")
+        return left.shape == right.shape if left and right else not x and not y
+
+    return (a.op, a.attrs, len(a.inputs)) == (b.op, b.attrs, len(b.inputs)) and all(map(same, a.inputs, b.inputs))

@@ -1,0 +1,88 @@
+"""A few numbers that stand for a tensor, so that two models' values can be paired by content and not by name."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxopt.graph import Array
+
+_POINTS = 128
+_NEIGHBOURS = 24  # how many values of similar magnitude, on either side, are tried as a value's counterpart
+_HUGE = 1e39  # stands for infinity, and twice as much for NaN
+_ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+class Sketch(NamedTuple):
+    dtype: np.dtype[np.generic]
+    shape: tuple[int, ...]
+    size: int
+    quantiles: Array
+    """The means of equal runs of the sorted elements, which no change of layout affects."""
+    samples: Array
+    """The elements at fixed places, which any transposition does."""
+
+    @property
+    def rounding(self) -> float:
+        """The distance below which a difference is noise."""
+        return _ROUNDING.get(self.dtype.name, 2.0**-23)
+
+    def points(self, ordered: bool) -> Array:
+        return self.samples if ordered else self.quantiles
+
+
+class Match(NamedTuple):
+    name: str | None
+    distance: float
+    """The mean relative difference, where 1 means nothing in common."""
+
+
+NO_MATCH = Match(None, 1.0)
+
+
+def sketch(value: object) -> Sketch | None:
+    """None for what is not a tensor of real numbers."""
+    if not isinstance(value, np.ndarray) or value.dtype.kind in "OUSc" or not value.size:
+        return None
+    flat = np.nan_to_num(value.astype(np.float64).ravel(), copy=False, nan=2 * _HUGE, posinf=_HUGE, neginf=-_HUGE)
+    points = min(_POINTS, flat.size)
+    samples = flat[np.random.default_rng(0).choice(flat.size, points, replace=False)]
+    flat.sort()
+    edges = np.arange(points + 1) * flat.size // points
+    return Sketch(value.dtype, value.shape, value.size, np.add.reduceat(flat, edges[:-1]) / np.diff(edges), samples)
+
+
+def _distances(points: Array, others: Array) -> Array:
+    """Each point is weighed against its own magnitude, so that a mask's huge elements do not drown the rest."""
+    magnitudes = np.sort(np.abs(points[points != 0]))
+    typical = magnitudes[len(magnitudes) // 4] if len(magnitudes) else np.finfo(np.float64).tiny
+    return np.asarray(np.mean(np.abs(others - points) / (np.maximum(np.abs(others), np.abs(points)) + typical), -1))
+
+
+def nearest(ours: Mapping[str, Sketch], theirs: Mapping[str, Sketch], *, ordered: bool) -> dict[str, Match]:
+    """For each of our values, the closest of theirs with as many elements; if `ordered`, with the same shape too."""
+
+    def group(item: Sketch) -> object:
+        return item.shape if ordered else item.size
+
+    def magnitude(item: Sketch) -> float:
+        return float(np.log1p(np.abs(item.points(ordered))).mean())
+
+    groups: dict[object, list[tuple[float, int, str]]] = defaultdict(list)
+    for place, (name, item) in enumerate(theirs.items()):
+        bisect.insort(groups[group(item)], (magnitude(item), place, name))
+    matches = {}
+    for name, item in ours.items():
+        peers = groups[group(item)]
+        at = bisect.bisect(peers, (magnitude(item),))
+        names = [name] if name in theirs and group(theirs[name]) == group(item) else []
+        names += [peer for _, _, peer in peers[max(at - _NEIGHBOURS, 0) : at + _NEIGHBOURS]]
+        matches[name] = NO_MATCH
+        if names:
+            distances = _distances(item.points(ordered), np.stack([theirs[peer].points(ordered) for peer in names]))
+            matches[name] = Match(names[distances.argmin()], float(distances.min()))
+    return matches
