@@ -9,12 +9,17 @@ from typing import TYPE_CHECKING
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 
 if TYPE_CHECKING:
+    from onnxopt.runtime.tensorrt.options import EngineOptions as EngineOptions
+    from onnxopt.workflows.build import BuildResult as BuildResult
+    from onnxopt.workflows.build import build as build
     from onnxopt.workflows.compare import CompareResult as CompareResult
     from onnxopt.workflows.compare import compare as compare
     from onnxopt.workflows.optimize import OptimizeResult as OptimizeResult
     from onnxopt.workflows.optimize import optimize as optimize
 
 _EXPORTS = {
+    "onnxopt.runtime.tensorrt.options": ("EngineOptions",),
+    "onnxopt.workflows.build": ("build", "BuildResult"),
     "onnxopt.workflows.compare": ("compare", "CompareResult"),
     "onnxopt.workflows.optimize": ("optimize", "OptimizeResult"),
 }

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from onnxopt.cli import options
+from onnxopt.cli import options, tensorrt_options
 from onnxopt.cli.console import Console, command
 from onnxopt.errors import InputError
 from onnxopt.passes.catalog import PASSES
@@ -49,6 +49,7 @@ def _layout(text: str) -> tuple[str, tuple[int, ...]]:
 @options.named_values(
     "--io-layout", "io_layouts", _layout, metavar="NAME:ORDER", help="An input's or output's order: nhwc or 0,2,3,1."
 )
+@tensorrt_options.precision
 @click.option("--verify/--no-verify", default=True, help="Compare with the original in ONNX Runtime.  [default: on]")
 @click.option("--strict", is_flag=True, help="Exit 1 if the result is not verified or a pass was left out.")
 @options.tolerances

@@ -25,7 +25,9 @@ def combine(*options: Decorator) -> Decorator:
     return decorate
 
 
-def named_values(flag: str, name: str, parse: Callable[[str], tuple[str, Any]], **settings: Any) -> Decorator:
+def named_values(
+    flag: str, name: str, parse: Callable[[str], tuple[str, Any]], *aliases: str, **settings: Any
+) -> Decorator:
     """A repeatable option whose value is the dictionary of what `parse` makes of each use."""
 
     def convert(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def named_values(flag: str, name: str, parse: Callable[[str], tuple[str, Any]], 
         except InputError as error:
             raise click.BadParameter(str(error)) from error
 
-    return click.option(flag, name, multiple=True, callback=convert, **settings)
+    return click.option(flag, *aliases, name, multiple=True, callback=convert, **settings)
 
 
 def names(flag: str, **settings: Any) -> Decorator:

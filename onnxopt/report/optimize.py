@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from onnxopt.report import precision
 from onnxopt.report.text import byte_size, plain, plural, sizes, table
 from onnxopt.workflows.optimize import OptimizeResult
 
@@ -12,6 +13,8 @@ def render(result: OptimizeResult) -> str:
     parts = [_before_and_after(result)]
     if result.passes:
         parts.append(table(["Pass", "Rewrites"], [(p.name, f"{p.rewrites:,}") for p in result.passes]))
+    if result.precision:
+        parts.append(precision.render(result.precision))
     saved = f"Saved {plain(result.output)} for the target {result.target} in {result.seconds:.1f} s."
     return "\n\n".join([*parts, f"{_verdict(result)}\n{saved}"])
 

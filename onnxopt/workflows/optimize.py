@@ -24,6 +24,7 @@ from onnxopt.runtime.feeds import check_feed, resolve_sizes, sizes_of, symbols_o
 from onnxopt.runtime.interface import input_specs, precision_of
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recipe, ort_child
+from onnxopt.workflows import precision as mixed
 from onnxopt.workflows.interface import Changes, declare_output_sizes, fix_sizes
 from onnxopt.workflows.plugins import Plugin, apply_plugin, load_plugin
 from onnxopt.workflows.recovery import DroppedPass, PassError, without_faults
@@ -52,6 +53,8 @@ class OptimizeResult:
     passes: tuple[PassReport, ...]
     dropped: tuple[DroppedPass, ...]
     verification: Verification
+    """Of the passes, which are exact. What a lower precision then costs is in `precision`."""
+    precision: mixed.Conversion | None
     warnings: tuple[str, ...]
     seconds: float
     _convert: Callable[[], Any] = field(repr=False, compare=False)
@@ -83,6 +86,9 @@ def optimize(
     set_inputs: Mapping[str, Any] | None = None,
     outputs: Sequence[str] = (),
     io_layouts: Mapping[str, str | Sequence[int]] | None = None,
+    precision: str = "fp32",
+    max_error: float | None = None,
+    convert_io: bool = False,
     verify: bool = True,
     recover: bool = True,
     rtol: float | None = None,
@@ -98,11 +104,13 @@ def optimize(
     started = time.perf_counter()
     source, destination = source_of(model), None if output is None else Path(output)
     plan = pipeline.Plan(target, None if passes is None else tuple(passes), tuple(skip))
+    request = mixed.Request(precision, max_error, convert_io)
     original = source.open()
     before = summarize(original)
     changes = Changes(freeze_defaults, set_inputs or {}, outputs, io_layouts or {})
     changes, recipe, sizes = _prepare(original, changes, inputs, shapes or {}, dims or {}, fix_shapes)
     _require_usable(destination, custom_op_libs)
+    recipe = dataclasses.replace(recipe, custom_op_libs=[Path(path) for path in custom_op_libs])
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxopt-")))
         job = _Job(source, changes, opset, [load_plugin(plugin) for plugin in plugins], [original], progress)
@@ -110,17 +118,19 @@ def optimize(
         if verify:
             if (reference := source.path) is None or changes:
                 graph.save(original, reference := scratch / "original.onnx")
-            recipe = dataclasses.replace(recipe, custom_op_libs=[Path(path) for path in custom_op_libs])
             job.verifier = Verifier(stack.enter_context(ort_child()), reference, recipe, progress)
             job.tolerance = Tolerance(rtol, atol, precision_of(original))
         names = [*(plugin.name for plugin in job.plugins), *filter(plan.selects, PASSES)]
         trial = functools.partial(job.attempt, plan, scratch / "trial.onnx" if verify else None)
-        final = functools.partial(job.attempt, plan, destination) if destination else trial
+        final = functools.partial(job.attempt, plan, destination) if destination and not request else trial
         (optimized, outcome, verification), dropped = (
             without_faults(names, final, trial) if recover else (final(names), [])
         )
     warnings = [f"The pass {d.name!r} was left out, because with it {d.reason.rstrip('.')}." for d in dropped]
     warnings += [f"Not verified: {verification.reason}"] * bool(verify and verification.reason)
+    conversion = mixed.convert(optimized, request, recipe, warnings, progress) if request else None
+    if conversion and destination:
+        graph.save(optimized, destination)
     result = OptimizeResult(
         input=source.path,
         output=destination,
@@ -130,6 +140,7 @@ def optimize(
         passes=_pass_reports(outcome),
         dropped=tuple(dropped),
         verification=verification,
+        precision=conversion,
         warnings=(*outcome.warnings, *warnings),
         seconds=time.perf_counter() - started,
         _convert=lambda: source.same_kind(graph.to_proto(optimized)),

@@ -1,0 +1,172 @@
+"""Everything that stops TensorRT from building a model. Its own parser stops at the first, and misses some."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from onnx import TensorProto
+
+from onnxopt.graph import Graph, Model, Node, Value, schema
+
+RECURRENT = ("LSTM", "GRU", "RNN")
+MAX_RANK = 8
+MAX_TOP_K = 3840
+
+UNSUPPORTED = frozenset({
+    "AffineGrid", "Bernoulli", "BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor",
+    "CenterCropPad", "Col2Im", "Compress", "ConcatFromSequence", "ConvInteger", "CumProd", "DFT", "DequantizePacked",
+    "Det", "DynamicQuantizeLinear", "Expm1", "GeGLU", "GroupedMatMul", "ImageDecoder", "Log1p", "LogCumSumExp",
+    "MatMulInteger", "MaxRoiPool", "MaxUnpool", "MelWeightMatrix", "Multinomial", "NegativeLogLikelihoodLoss",
+    "Optional", "OptionalGetElement", "OptionalHasElement", "Pack", "QLinearConv", "QLinearMatMul", "RegexFullMatch",
+    "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength",
+    "SequenceMap", "SoftmaxCrossEntropyLoss", "SplitToSequence", "StringConcat", "StringNormalizer", "StringSplit",
+    "SwiGLU", "TfIdfVectorizer", "Unique", "Unpack",
+})  # fmt: skip
+CLASSIC_ONLY = frozenset({"DeformConv", "NonMaxSuppression", "NonZero", "RoiAlign"})
+NARROW_INTEGERS = frozenset({TensorProto.INT16, TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT8})
+"""The integer types that TensorRT cannot compute in, and that a wider one can stand for."""
+_FOREIGN_TYPES = NARROW_INTEGERS - {TensorProto.UINT8} | {
+    TensorProto.UINT64, TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128,
+}  # fmt: skip
+_LOWERED = ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "NonZero")
+
+SIZE_OPERANDS: dict[str, tuple[int, ...]] = {
+    "ConstantOfShape": (0,), "Expand": (1,), "OneHot": (1,), "Pad": (1,), "Range": (0, 1, 2), "Reshape": (1,),
+    "Resize": (2, 3), "Slice": (1, 2, 3, 4), "Split": (1,), "Tile": (1,),
+}  # fmt: skip
+"""The operands whose elements decide a result's shape, which TensorRT works out on the host before a run."""
+_HOST_OPERATORS = frozenset({
+    "Abs", "Add", "And", "Cast", "Ceil", "Clip", "Concat", "ConstantOfShape", "Div", "Equal", "Expand", "Flatten",
+    "Floor", "Gather", "Greater", "GreaterOrEqual", "Identity", "If", "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul",
+    "Neg", "Not", "Or", "Pow", "Range", "Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Reshape",
+    "Round", "ScatterND", "Sign", "Slice", "Split", "Sqrt", "Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze", "Where",
+    "Xor",
+})  # fmt: skip
+
+_LEGALIZE = "Run 'onnxopt optimize --target tensorrt', and 'onnxopt partition' if it remains."
+_PARTITION = "Run it outside TensorRT with 'onnxopt partition'."
+_PIN = "Run 'onnxopt optimize --target tensorrt'. If it remains, decide the If with --set-input or --fix-shapes."
+
+
+@dataclass(frozen=True)
+class Blocker:
+    node: str
+    """The node's name, or its first result's if it has none."""
+    op: str
+    problem: str
+    remedy: str
+    site: Node | None = field(default=None, repr=False, compare=False)
+    """The node of the main graph that it is, or is inside of."""
+
+
+def label(node: Node) -> str:
+    return node.name or next((value.name for value in node.outputs if value.name), node.op)
+
+
+def type_name(dtype: int) -> str:
+    return TensorProto.DataType.Name(dtype).lower()
+
+
+def enclosing(node: Node) -> Iterator[Node]:
+    """The nodes whose subgraphs hold this one, innermost first."""
+    while node.graph.owner:
+        node = node.graph.owner
+        yield node
+
+
+def _is_static(value: Value) -> bool:
+    return value.type.shape is not None and all(isinstance(dim, int) for dim in value.type.shape)
+
+
+def host_values(graph: Graph) -> set[Value]:
+    """The values that TensorRT can know before a run: from shapes, constants and integer inputs of fixed size."""
+    host = {
+        v for v in graph.inputs if v.default or (v.dtype in (TensorProto.INT32, TensorProto.INT64) and _is_static(v))
+    }
+    for node in graph.walk():
+        known = all(value.const or value in host for value in node.inputs if value)
+        if node.op in ("Shape", "Size") or (known and node.op in _HOST_OPERATORS):
+            host.update(node.outputs)
+    return host
+
+
+def has_zero_point(node: Node) -> bool:
+    """Whether a QuantizeLinear or DequantizeLinear has a zero point that is not known to be 0."""
+    zero = node.input(2)
+    return bool(zero) and not (zero.const and not zero.const.array().astype(float).any())
+
+
+def _type_problem(value: Value) -> str | None:
+    if value.type.container:
+        return "TensorRT has no sequences, maps or optionals"
+    if value.dtype in _FOREIGN_TYPES:
+        return f"TensorRT has no {type_name(value.dtype)} tensors"
+    if len(value.type.shape or ()) > MAX_RANK:
+        return f"TensorRT's tensors have {MAX_RANK} dimensions at most"
+    return None
+
+
+def _computes_in_uint8(node: Node) -> bool:
+    """TensorRT has uint8 only for weights, and for inputs and outputs next to a Cast."""
+    if node.op in ("QuantizeLinear", "Constant", "Identity") or not any(
+        v.dtype == TensorProto.UINT8 for v in node.outputs
+    ):
+        return False
+    if node.op == "Cast":
+        return node.output.consumers != [node.graph.sink]
+    return not all(value.const for value in node.inputs if value.dtype == TensorProto.UINT8)
+
+
+def _operator_problem(node: Node, model: Model, functions: set[str], rtx: bool) -> tuple[str, str] | None:
+    op = node.op
+    if op in UNSUPPORTED or (rtx and op in CLASSIC_ONLY):
+        edition = "TensorRT-RTX" if op in CLASSIC_ONLY else "TensorRT"
+        return f"{edition} has no {op}", _LEGALIZE if op in _LOWERED else _PARTITION
+    if schema(op, model.opset) is None and op not in functions and not op.startswith("trt::"):
+        return "It is not a standard operator", f"Load a plugin for it with --plugin-lib. Or: {_PARTITION}"
+    if op in ("QuantizeLinear", "DequantizeLinear") and has_zero_point(node):
+        return "TensorRT has no zero point but 0", _LEGALIZE
+    if op in RECURRENT and any(outer.op == "If" for outer in enclosing(node)):
+        return "TensorRT cannot build a recurrent operator inside an If", _PIN
+    if op == "If" and len(node.subgraphs) == 2:
+        shapes = ([value.type.shape for value in branch.outputs] for branch in node.subgraphs)
+        if any(a is not None and b is not None and len(a) != len(b) for a, b in zip(*shapes, strict=False)):
+            return "Its branches give results of different ranks", _PIN
+    if node.attrs.get("reduction", "none") != "none" and (op == "ScatterND" or (rtx and op == "ScatterElements")):
+        return f"TensorRT's {op} has no reduction", _PARTITION
+    if op == "MaxPool" and len(node.outputs) > 1 and node.outputs[1].name != "":
+        return "TensorRT's MaxPool gives no indices", _PARTITION
+    if op == "TopK" and (k := node.input(1).const) and k.size == 1 and k.array().item() > MAX_TOP_K:
+        return f"TensorRT's TopK takes {MAX_TOP_K} elements at most", _PARTITION
+    if op == "Range" and rtx and node.input(0).dtype == TensorProto.FLOAT16:
+        return "TensorRT-RTX has no float16 Range", "Convert the fp32 model with --precision fp16, which keeps it."
+    return None
+
+
+def _value_problem(node: Node, host: set[Value]) -> tuple[str, str] | None:
+    if _computes_in_uint8(node):
+        return "TensorRT cannot compute in uint8", _LEGALIZE
+    for value in (*node.inputs, *node.outputs):
+        if problem := _type_problem(value):
+            return problem, _LEGALIZE if value.dtype in NARROW_INTEGERS else _PARTITION
+    sizes = (node.input(slot) for slot in SIZE_OPERANDS.get(node.op, ()))
+    if any(value and not value.const and value not in host for value in sizes):
+        return "The size of its result depends on data that only a run gives", _PARTITION
+    return None
+
+
+def find_blockers(model: Model, *, rtx: bool = True) -> list[Blocker]:
+    """The blockers of a model whose types have been inferred, for TensorRT-RTX or for classic TensorRT."""
+    host, found = host_values(model.graph), []
+    functions = {f"{f.domain}::{f.name}" if f.domain else f.name for f in model.shell.functions}
+    for value in model.graph.inputs:
+        problem = _type_problem(value) or (None if value.type.shape is not None else "Its rank is not declared")
+        if problem:
+            found.append(Blocker(value.name or "", "input", problem, "Export the model with another declaration."))
+    for node in model.graph.walk():
+        if node.op != "Constant" and (
+            trouble := _operator_problem(node, model, functions, rtx) or _value_problem(node, host)
+        ):
+            found.append(Blocker(label(node), node.op, *trouble, site=[node, *enclosing(node)][-1]))
+    return found

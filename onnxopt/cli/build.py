@@ -1,0 +1,34 @@
+"""onnxopt build."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxopt.cli import options, tensorrt_options
+from onnxopt.cli.console import Console, command
+
+
+@command
+@click.argument("model", type=options.PATH)
+@click.option("-o", "--output", type=options.PATH, help="Where to write the engine. By default NAME.engine.")
+@tensorrt_options.profile
+@tensorrt_options.precision
+@tensorrt_options.engine
+def build(console: Console, model: Path, output: Path | None, **settings: Any) -> int:
+    """Build a TensorRT engine and summarize its kernels.
+
+    With the rtx extra this needs no GPU. The model is built as it is, so optimize it with --target tensorrt first.
+    If it does not build, all its blockers are listed and the exit status is 1.
+    """
+    from onnxopt.report.build import render
+    from onnxopt.workflows import build as workflow
+
+    result = workflow.build(
+        model, output or model.parent / f"{model.stem}.engine", progress=console.progress, **settings
+    )
+    console.warn(result.warnings)
+    console.show(result, lambda shown: render(shown, console.verbose))
+    return 0 if result.built else 1

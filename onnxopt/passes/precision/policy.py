@@ -1,0 +1,225 @@
+"""Which nodes compute in 16 bits, and why the others stay in fp32."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxopt.graph import Model, Node, Tensor, Value
+from onnxopt.ops import operator
+from onnxopt.passes.precision.formats import Format
+from onnxopt.passes.precision.recast import FLOAT, READS_ANY_TYPE, Edge, can_compute_in, data_slots
+
+Range = tuple[float, float]
+
+_MASKING = ("Add", "Where")  # like the moves: a huge negative operand gives a huge negative result, or none
+_MAKES_MASKS = (*_MASKING, "Div", "Max", "Min", "Mul", "Neg", "ScatterND", "Sub")
+_HEAVY = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"})
+_HEAVY_CONSTANT = 1 << 14  # elements
+_SUMS = ("ReduceMean", "ReduceSum")
+_POSITIONS = "it holds positions or sizes, which 16 bits would round"
+_QUANTIZED = "it belongs to a quantized group"
+_SENSITIVE = {
+    **dict.fromkeys(("Range", "GridSample", "AffineGrid", "RoiAlign", "NonMaxSuppression"), _POSITIONS),
+    **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"), _QUANTIZED),
+    **dict.fromkeys(("BitCast", "CastLike"), "its meaning depends on its operand's type"),
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    candidates: tuple[Node, ...]
+    """The nodes that may compute in 16 bits, in order."""
+    kept: Mapping[Node, str]
+    """Those that may not, with the reason. Arithmetic on shapes and constants also stays, and is not listed."""
+    masks: frozenset[Edge]
+    """Operands whose huge negative elements only ever give Softmax a zero."""
+
+
+def _finite_range(tensor: Tensor) -> Range:
+    array = tensor.array()
+    finite = np.isfinite(array)
+    return float(array.min(initial=0, where=finite)), float(array.max(initial=0, where=finite))
+
+
+def _moves(node: Node) -> bool:
+    return operator(node).only_moves or node.op in ("Cast", "Pad", "Trilu")
+
+
+def _floats(node: Node) -> list[Value]:
+    return [*(node.inputs[slot] for slot in data_slots(node)), *(v for v in node.outputs if v.dtype == FLOAT)]
+
+
+def _only_softmaxed(order: list[Node]) -> set[Edge]:
+    """The operands that reach nothing but Softmax, and that by additions and moves alone."""
+    edges: set[Edge] = set()
+    for node in reversed(order):
+        if node.op == "Attention":
+            edges.add((node, 3))
+        elif node.op == "Softmax" or (
+            (_moves(node) or node.op in _MASKING)
+            and all(use in edges or use[0].op in ("Shape", "Size") for value in node.outputs for use in value.uses)
+            and all(value.dtype == FLOAT for value in node.outputs)
+        ):
+            edges.update((node, slot) for slot in data_slots(node))
+    return edges
+
+
+def _is_square(node: Node) -> bool:
+    if node.op == "Pow":
+        return bool((exponent := node.inputs[1].const) and exponent.size == 1 and exponent.array().item() == 2)
+    return node.op == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+def _is_summed(value: Value) -> bool:
+    while (reader := value.sole_consumer) and _moves(reader):
+        value = reader.output
+    return any(reader.op in _SUMS for reader in value.consumers)
+
+
+def _statistics(order: list[Node]) -> Iterator[Node]:
+    """The nodes from a sum of squares to the first that applies it to the data."""
+    statistics: set[Value] = set()
+    for node in order:
+        operands = [value for value in node.inputs if value.dtype == FLOAT and not value.const]
+        read = [value for value in operands if value in statistics]
+        if node.op in ("ReduceSumSquare", "ReduceL2") or (_is_square(node) and _is_summed(node.output)):
+            statistics.add(node.output)
+            yield node
+        elif read and node.op not in _HEAVY and node.outputs:
+            if len(read) == len(operands) or node.output.type.shape == read[0].type.shape:
+                statistics.update(node.outputs)
+            yield node
+
+
+class _Assessor:
+    """Looks at the nodes in order, and learns from each what its results are like."""
+
+    def __init__(self, model: Model, to: Format, ranges: Mapping[Value, Range]) -> None:
+        self.order, self.opset, self.to, self.ranges = list(model.graph.walk()), model.opset, to, dict(ranges)
+        self.softmaxed = _only_softmaxed(self.order)
+        self.statistics = set(_statistics(self.order))
+        self.settled: set[Value] = set()
+        """What follows from shapes and constants alone."""
+        self.huge: set[Value] = set()
+        """What a huge constant can make huge, whether or not it did on the example inputs."""
+
+    def range(self, value: Value) -> Range:
+        if value not in self.ranges and value.const:
+            self.ranges[value] = _finite_range(value.const)
+        return self.ranges.get(value, (0, 0))
+
+    def is_huge(self, value: Value) -> bool:
+        low, high = self.range(value)
+        return value in self.huge or max(-low, high) > self.to.ceiling
+
+    def is_mask(self, node: Node, slot: int) -> bool:
+        value = node.inputs[slot]
+        return (node, slot) in self.softmaxed and self.is_huge(value) and self.range(value)[1] <= self.to.ceiling
+
+    def learn(self, node: Node) -> None:
+        if node.op in ("Shape", "Size") or all(v.const or v in self.settled for v in node.operands() if v):
+            self.settled.update(node.outputs)
+        if node.op == "ConstantOfShape" and (fill := node.attrs.get("value")) and fill.dtype == FLOAT:
+            self.ranges[node.output] = _finite_range(fill)
+        operands = (node.inputs[slot] for slot in data_slots(node))
+        if (_moves(node) or node.op in _MAKES_MASKS) and any(
+            v in self.huge or ((v.const or v in self.settled) and self.range(v)[0] < -self.to.ceiling) for v in operands
+        ):
+            self.huge.update(node.outputs)
+
+    def objection(self, node: Node) -> str | None:
+        """Why a node must stay in fp32."""
+        if node.op in _SENSITIVE:
+            return _SENSITIVE[node.op]
+        if not can_compute_in(node, self.to.dtype, self.opset):
+            return f"{node.op} has no {self.to.name} form at opset {self.opset}"
+        if any(value.made_by("DequantizeLinear") for value in node.inputs):
+            return _QUANTIZED
+        if node in self.statistics:
+            return "it computes or applies a normalization's statistics"
+        masks = {node.inputs[slot] for slot in data_slots(node) if self.is_mask(node, slot)}
+        for value in _floats(node):
+            low, high = self.range(value)
+            if value in masks or (masks and value.producer is node and high <= self.to.ceiling):
+                continue
+            if self.is_huge(value):
+                return f"it has values beyond {self.to.ceiling:.5g}"
+            if 0 < max(-low, high) < self.to.tiny:
+                return f"it has values that are all below {self.to.tiny:.2g}"
+            if node.op == "Cast" and node.inputs[0].dtype != FLOAT and max(-low, high) > self.to.whole:
+                return _POSITIONS
+        return None
+
+
+def assess(model: Model, to: Format, ranges: Mapping[Value, Range]) -> Policy:
+    """Sort the nodes of a model whose types have been inferred, given the ranges seen on example inputs."""
+    assessor = _Assessor(model, to, ranges)
+    candidates: list[Node] = []
+    kept: dict[Node, str] = {}
+    for node in assessor.order:
+        assessor.learn(node)
+        if node.subgraphs or not _floats(node) or assessor.settled.issuperset(node.outputs):
+            continue
+        if node.op in READS_ANY_TYPE and node.output.dtype != FLOAT:
+            continue
+        if not all(value.dtype for value in (*node.inputs, *node.outputs) if value and value.name != ""):
+            kept[node] = "the type of one of its values is unknown"
+        elif reason := assessor.objection(node):
+            kept[node] = reason
+        else:
+            candidates.append(node)
+    masks = frozenset((node, slot) for node in candidates for slot in data_slots(node) if assessor.is_mask(node, slot))
+    return Policy(tuple(candidates), kept, masks)
+
+
+def worthwhile(candidates: Collection[Node]) -> set[Node]:
+    """The candidates without those that would only add casts."""
+    low = set(candidates)
+    islands = _islands(candidates)
+    if any(map(_is_heavy, candidates)):
+        low.difference_update(node for island in islands if not any(map(_is_heavy, island)) for node in island)
+    low_readers = Counter(node.inputs[slot] for node in low for slot in data_slots(node))
+    shape_readers = {v: sum(n.op in READS_ANY_TYPE and n not in low for n, _ in v.uses) for n in low for v in n.outputs}
+
+    def casts(values: Collection[Value]) -> int:
+        return sum(
+            len(v.uses) - shape_readers[v] > low_readers[v] if v.producer in low else low_readers[v] > 0 for v in values
+        )
+
+    for node in (*candidates, *reversed(list(candidates))):
+        if node in low and node.op != "Cast" and not _is_heavy(node):
+            values = {value for value in _floats(node) if not value.const}
+            operands, before = Counter(node.inputs[slot] for slot in data_slots(node)), casts(values)
+            low.remove(node)
+            low_readers.subtract(operands)
+            if casts(values) >= before:
+                low.add(node)
+                low_readers.update(operands)
+    return low
+
+
+def _is_heavy(node: Node) -> bool:
+    return node.op in _HEAVY or any(
+        v.const and v.dtype == FLOAT and v.const.size > _HEAVY_CONSTANT for v in node.inputs
+    )
+
+
+def _islands(nodes: Collection[Node]) -> list[list[Node]]:
+    """The groups that fp32 values connect."""
+    unseen, islands = set(nodes), []
+    for start in nodes:
+        if start in unseen:
+            unseen.remove(start)
+            islands.append(island := [start])
+            for node in island:
+                producers = (value.producer for value in node.inputs if value.dtype == FLOAT)
+                readers = (reader for value in node.outputs if value.dtype == FLOAT for reader, _ in value.uses)
+                for neighbour in (*producers, *readers):
+                    if neighbour is not None and neighbour in unseen:
+                        unseen.remove(neighbour)
+                        island.append(neighbour)
+    return islands

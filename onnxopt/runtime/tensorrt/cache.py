@@ -1,0 +1,73 @@
+"""Engines that were built before. A cache that cannot be read or written only makes builds slower."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from onnxopt.errors import InputError
+from onnxopt.graph import atomic_write
+
+FORMAT = 1
+LIMIT_BYTES = 4 << 30
+
+
+def folder() -> Path:
+    """Each format has a folder of its own, so versions of onnxopt never read each other's entries."""
+    shared = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("ONNXOPT_CACHE_DIR") or Path(shared, "onnxopt"), f"engines-v{FORMAT}")
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def key(files: Iterable[Path], settings: object) -> str:
+    """A name for the content of some files together with some JSON."""
+    return hashlib.sha256(json.dumps([list(map(_digest, files)), settings], sort_keys=True).encode()).hexdigest()
+
+
+def copy(source: Path, destination: Path) -> None:
+    with source.open("rb") as original, atomic_write(destination) as stream:
+        shutil.copyfileobj(original, stream)
+
+
+def fetch(name: str) -> tuple[Path, list[str]] | None:
+    """An engine and its layers' descriptions, if they are there and whole."""
+    engine = folder() / f"{name}.engine"
+    try:
+        entry = json.loads(engine.with_suffix(".json").read_bytes())
+        if entry["format"] != FORMAT or entry["sha256"] != _digest(engine):
+            return None
+        layers = [str(line) for line in entry["layers"]]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    with contextlib.suppress(OSError):
+        engine.touch()
+    return engine, layers
+
+
+def store(name: str, engine: Path, layers: list[str]) -> None:
+    with contextlib.suppress(OSError, InputError):
+        if (size := engine.stat().st_size) > LIMIT_BYTES:
+            return
+        folder().mkdir(parents=True, exist_ok=True)
+        _evict(LIMIT_BYTES - size)
+        copy(engine, folder() / f"{name}.engine")
+        with atomic_write(folder() / f"{name}.json") as stream:
+            stream.write(json.dumps({"format": FORMAT, "sha256": _digest(engine), "layers": layers}).encode())
+
+
+def _evict(room: int) -> None:
+    """Keep the most recently used engines that fit."""
+    for engine in sorted(folder().glob("*.engine"), key=lambda path: path.stat().st_mtime, reverse=True):
+        room -= engine.stat().st_size
+        if room < 0:
+            engine.with_suffix(".json").unlink(missing_ok=True)
+            engine.unlink(missing_ok=True)

@@ -1,0 +1,98 @@
+"""The sizes that an engine is built for: from feeds, and from the ranges that the user gives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxopt.errors import InputError
+from onnxopt.runtime.feeds import InputSpec, resolve_sizes
+from onnxopt.runtime.runner import Feed
+from onnxopt.runtime.tensorrt.options import Profile, Span
+
+Shapes = Mapping[str, Sequence[int]]
+_MAX_SHAPE_TENSOR = 64  # elements
+_MAX_SIZE = (1 << 31) - 1
+
+
+def _span(seen: Sequence[tuple[int, ...]]) -> Span:
+    columns = list(zip(*seen, strict=False))
+    return Span(tuple(map(min, columns)), seen[0], tuple(map(max, columns)))
+
+
+def covering(feeds: Sequence[Feed]) -> Profile:
+    """The least profile that accepts every feed, tuned for the first."""
+    shapes, values = {}, {}
+    for name, first in feeds[0].items():
+        if isinstance(first, np.ndarray | np.generic):
+            arrays = [np.asarray(feed.get(name, first)) for feed in feeds]
+            shapes[name] = _span([array.shape for array in arrays])
+            if first.dtype.kind == "i" and first.ndim <= 1 and first.size <= _MAX_SHAPE_TENSOR:
+                values[name] = _span([tuple(array.reshape(-1).tolist()) for array in arrays])
+    return Profile(shapes, values)
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """The least, typical and greatest of each symbol, and of each shape tensor's elements, as far as given."""
+
+    sizes: tuple[dict[str, int], ...] = ({}, {}, {})
+    values: tuple[dict[str, tuple[int, ...]], ...] = field(default=({}, {}, {}))
+
+    @property
+    def typical(self) -> dict[str, int]:
+        least, typical, greatest = self.sizes
+        return least | greatest | typical
+
+
+def _holds_sizes(spec: InputSpec) -> bool:
+    is_small = spec.shape is not None and len(spec.shape) <= 1 and all(isinstance(dim, int) for dim in spec.shape)
+    return is_small and spec.dtype is not None and spec.dtype.kind == "i"
+
+
+def read_ranges(
+    specs: Sequence[InputSpec], shapes: Sequence[Shapes | None], dims: Mapping[str, int | Sequence[int]] | None
+) -> Ranges:
+    """Read the min, opt and max shapes, and dimensions with one size or three.
+
+    As in trtexec, the "shape" of an integer scalar or vector of fixed length gives its elements.
+    """
+    triples = {}
+    for name, given in (dims or {}).items():
+        triples[name] = list(given) if isinstance(given, Sequence) else [given]
+        if len(triples[name]) not in (1, 3):
+            raise InputError(f"The dimension {name!r} has {len(triples[name])} sizes. Give one, or MIN:OPT:MAX.")
+    counts = {spec.name: int(spec.shape[0]) if spec.shape else 1 for spec in specs if _holds_sizes(spec)}
+    sizes, values = [], []
+    for end, named in enumerate(shapes):
+        values.append({name: tuple(shape) for name, shape in (named or {}).items() if name in counts})
+        for name, elements in values[-1].items():
+            if len(elements) != counts[name]:
+                raise InputError(f"The shape tensor {name!r} has {counts[name]} elements, not {len(elements)}.")
+        true_shapes = {name: shape for name, shape in (named or {}).items() if name not in counts}
+        sizes.append(resolve_sizes(specs, true_shapes, {name: t[end % len(t)] for name, t in triples.items()}))
+    return Ranges(tuple(sizes), tuple(values))
+
+
+def widened(profile: Profile, specs: Sequence[InputSpec], ranges: Ranges) -> Profile:
+    """The profile with the given ranges in place of its own. A bound that is not given is the typical size."""
+    shapes, values = dict(profile.shapes), dict(profile.values)
+    ends = [ranges.typical | sizes for sizes in ranges.sizes]
+    for spec in specs:
+        if spec.shape is not None and spec.name in shapes:
+            shapes[spec.name] = Span._make(
+                tuple(end.get(str(dim), size) for dim, size in zip(spec.shape, shape, strict=True))
+                for end, shape in zip(ends, shapes[spec.name], strict=True)
+            )
+        least, typical, greatest = (given.get(spec.name) for given in ranges.values)
+        if typical := typical or greatest or least:
+            values[spec.name] = Span(least or typical, typical, greatest or typical)
+    for name, span in (*shapes.items(), *values.items()):
+        if not all(low <= usual <= high for low, usual, high in zip(*span, strict=False)):
+            found = ", ".join(f"{end} {list(sizes)}" for end, sizes in span._asdict().items())
+            raise InputError(f"The input {name!r} has {found}. Each size needs min ≤ opt ≤ max.")
+    if any(size > _MAX_SIZE for span in shapes.values() for size in span.max):
+        raise InputError(f"TensorRT takes sizes up to {_MAX_SIZE}. Give smaller ones.")
+    return Profile(shapes, values)

@@ -1,0 +1,180 @@
+"""Builds a TensorRT engine and says what is in it, or all that stands in its way."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnxopt.analysis.attention import attention_nodes
+from onnxopt.analysis.blockers import Blocker, find_blockers, label
+from onnxopt.analysis.shapes import Shapes
+from onnxopt.errors import InputError
+from onnxopt.graph import Model, Node, load, save
+from onnxopt.runtime import feeds
+from onnxopt.runtime.feed_files import Inputs, load_feeds
+from onnxopt.runtime.interface import input_specs
+from onnxopt.runtime.isolation import Progress
+from onnxopt.runtime.recording import Recipe, ort_child, record
+from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.tensorrt import profiles
+from onnxopt.runtime.tensorrt.edition import find_edition
+from onnxopt.runtime.tensorrt.engines import build_engine
+from onnxopt.runtime.tensorrt.kernels import Kernel, Listing
+from onnxopt.runtime.tensorrt.options import EngineOptions, Profile, Span
+from onnxopt.workflows import precision as mixed
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    """An engine, or why there is none. The figures of its kernels are None where TensorRT did not list them."""
+
+    model: Path
+    tensorrt: str
+    shapes: Mapping[str, Span]
+    """The least, typical and greatest shape of each input."""
+    built: bool
+    error: str | None = None
+    blockers: Sequence[Blocker] = ()
+    engine: Path | None = None
+    engine_bytes: int | None = None
+    compute_capability: int | None = None
+    seconds: float | None = None
+    cached: bool = False
+    precision: mixed.Conversion | None = None
+    kernels: int | None = None
+    copies: int | None = None
+    activation_bytes: int | None = None
+    fused_attention: int | None = None
+    unfused_attention: Sequence[str] = ()
+    """The Softmax or Attention node of each attention that runs as several kernels."""
+    branches: bool = False
+    """A loop or branch is listed once however often it runs, so `kernels` is not the launches of one run."""
+    layers: Sequence[Kernel] = ()
+    warnings: Sequence[str] = ()
+
+
+def build_file(
+    path: Path,
+    profile: Profile,
+    options: EngineOptions | None = None,
+    output: Path | None = None,
+    progress: Progress | None = None,
+) -> BuildResult:
+    """Build a model as it is. For one feed, the profile is `profiles.covering([feed])`.
+
+    Raises BackendUnavailableError without TensorRT. A model that does not build is a result, not an error.
+    """
+    edition, model = find_edition(), load(path)
+    result = BuildResult(path, str(edition), profile.shapes, built=False)
+    try:
+        engine = build_engine(path, profile, options or EngineOptions(), output, progress)
+    except RunError as error:
+        Shapes(model)
+        blockers = find_blockers(model, rtx=edition.rtx) or _blamed(model, error)
+        return replace(result, error=str(error), blockers=blockers)
+    result = replace(result, built=True, engine=output, engine_bytes=engine.size, seconds=engine.seconds)
+    result = replace(result, compute_capability=engine.capability, cached=engine.cached)
+    if engine.listing is None:
+        unknown = f"{edition} listed no kernels in a format that onnxopt recognizes, so they are not counted."
+        return replace(result, warnings=[unknown])
+    return _with_kernels(result, engine.listing, model)
+
+
+def _log_name(node: Node) -> str:
+    return node.name or f"node_of_{label(node)}"
+
+
+def _blamed(model: Model, error: RunError) -> list[Blocker]:
+    """What TensorRT itself blames, where onnxopt knows of no blocker."""
+    remedy = "Run it outside TensorRT with 'onnxopt partition --exclude {}'."
+    nodes = (node for node in model.graph.walk() if _log_name(node) == getattr(error, "node", None))
+    return [Blocker(label(node), node.op, str(error), remedy.format(label(node))) for node in nodes][:1]
+
+
+def _with_kernels(result: BuildResult, listing: Listing, model: Model) -> BuildResult:
+    labels = {_log_name(node): label(node) for node in model.graph.walk()}
+    layers = [replace(k, nodes=tuple(labels[n] for n in k.nodes if n in labels)) for k in listing.kernels]
+    apart = {node for kernel in layers if not kernel.attention for node in kernel.nodes}
+    apart -= {node for kernel in layers if kernel.attention for node in kernel.nodes}
+    sizes = [kernel.activation_bytes for kernel in layers]
+    return replace(
+        result,
+        kernels=len(layers),
+        copies=sum(kernel.copy for kernel in layers),
+        activation_bytes=None if None in sizes else sum(size or 0 for size in sizes),
+        fused_attention=sum(kernel.attention for kernel in layers),
+        unfused_attention=[label(node) for node in attention_nodes(model) if label(node) in apart],
+        branches=listing.branches,
+        layers=layers,
+    )
+
+
+def example_feeds(path: Path, recipe: Recipe, progress: Progress | None = None) -> list[Feed]:
+    """The given feeds, at the given sizes. Where sizes are left open, ONNX Runtime finds some that work."""
+    if recipe.given:
+        own = feeds.sizes_of(recipe.specs, recipe.given[0])
+        resized = [feeds.generate(recipe.specs, own | dict(recipe.sizes), like=recipe.given[0])] if recipe.sizes else []
+        return [*resized, *recipe.given]
+    if recipe.sizes.keys() != set(feeds.symbols_of(recipe.specs)):
+        with contextlib.suppress(RunError), ort_child() as child:  # the model may have TensorRT's plugins in it
+            return [child.call(record, path, replace(recipe, vary=False), progress=progress).cases[0].feed]
+    return [feeds.generate(recipe.specs, next(feeds.candidate_sizes(recipe.specs, recipe.sizes)))]
+
+
+def refuse_overwriting(output: Path, model: Model) -> None:
+    if any(output.resolve() == file.resolve() for file in (model.path, *model.data_files) if file):
+        raise InputError(f"{output} is a file of the model itself. Choose another output.")
+
+
+def build(
+    model: StrPath,
+    output: StrPath | None = None,
+    *,
+    inputs: Inputs = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    min_shapes: Mapping[str, Sequence[int]] | None = None,
+    max_shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    precision: str = "fp32",
+    max_error: float | None = None,
+    convert_io: bool = False,
+    engine_options: EngineOptions | None = None,
+    progress: Progress | None = None,
+) -> BuildResult:
+    """Build the engine of a model, and write it if there is an `output`.
+
+    The engine accepts the shapes of all `inputs`, except where `shapes` (the typical ones), `min_shapes`, `max_shapes`
+    or `dims` (one size, or min, opt and max) say otherwise.
+    """
+    path, request = Path(model), mixed.Request(precision, max_error, convert_io)
+    loaded, destination = load(path), None if output is None else Path(output)
+    if destination:
+        refuse_overwriting(destination, loaded)
+        if not destination.parent.is_dir():
+            raise InputError(f"Cannot write {destination}: its folder does not exist. Choose another place.")
+    specs = input_specs(loaded)
+    ranges = profiles.read_ranges(specs, (min_shapes, shapes, max_shapes), dims)
+    recipe = Recipe(specs, load_feeds(inputs, specs), ranges.typical)
+    edition, warnings = find_edition(), []
+    examples = example_feeds(path, recipe, progress)
+    profile = profiles.widened(profiles.covering(examples), specs, ranges)
+    chosen = {name: size for name, size in feeds.sizes_of(specs, examples[0]).items() if name not in recipe.sizes}
+    if chosen and not recipe.given:
+        sizes = ", ".join(f"{name}={size}" for name, size in chosen.items())
+        warnings.append(f"The engine accepts only {sizes}. Give the sizes that you need with --dim NAME=MIN:OPT:MAX.")
+    if edition.rtx and engine_options and engine_options.timing_cache:
+        warnings.append(f"{edition} has no timing cache, so {engine_options.timing_cache} is not used.")
+    conversion = None
+    with tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch:
+        source = path
+        if request:
+            conversion = mixed.convert(loaded, request, recipe, warnings, progress)
+            save(loaded, source := Path(scratch, "model.onnx"))
+        result = build_file(source, profile, engine_options, destination, progress)
+    return replace(result, model=path, precision=conversion, warnings=[*warnings, *result.warnings])
