@@ -43,8 +43,8 @@ def from_type_proto(proto: TypeProto, dim_for: Callable[[int, str], Dim]) -> Typ
 def _to_type_proto(known: Type, labels: dict[Dim, str]) -> TypeProto:
     if known.container:
         return TypeProto.FromString(known.container)
-    dims = known.shape and [d if isinstance(d, int) else labels.setdefault(d, f"d{len(labels)}") for d in known.shape]
-    return helper.make_tensor_type_proto(known.dtype, dims)
+    dims = [dim if isinstance(dim, int) else labels.setdefault(dim, f"d{len(labels)}") for dim in known.shape or ()]
+    return helper.make_tensor_type_proto(known.dtype, None if known.shape is None else dims)
 
 
 def _is_well_formed(node: Node, definition: defs.OpSchema) -> bool:

@@ -141,6 +141,8 @@ def recurrent(node: Node) -> list[Type]:
     states = [value.type.shape for value in node.inputs[5:7] if value.type.shape is not None]
     require(all(len(shape) == 3 for shape in (x.shape, *states)), "the input and the states must have rank 3")
     hidden = node.attrs.get("hidden_size") or node.inputs[2].shape[2]
+    every: Shape
+    last: Shape
     if node.attrs.get("layout"):
         every, last = (*x.shape[:2], directions, hidden), (x.shape[0], directions, hidden)
     else:
@@ -203,13 +205,19 @@ def concat(node: Node) -> Type:
     require(all(len(shape) == len(shapes[0]) for shape in shapes), "the inputs differ in rank")
     filled = [shape for shape in shapes if 0 not in shape] or shapes  # ONNX Runtime overlooks an empty input
     dims = [min(dict.fromkeys(column), key=precision) for column in zip(*filled, strict=True)]
+    for i, column in enumerate(zip(*filled, strict=True)):
+        if i != axis and len({dim for dim in column if isinstance(dim, int)}) > 1:
+            raise NotConstant("the inputs differ in size, which only an empty one may")
     dims[axis] = sum(shape[axis] for shape in shapes)
     return Type(max(value.dtype for value in node.inputs), tuple(dims))
 
 
 def split(node: Node) -> list[Type]:
     x, axis = node.inputs[0], axis_of(node)
-    return [Type(x.dtype, (*x.shape[:axis], size, *x.shape[axis + 1 :])) for size in _sizes(split_sizes(node))]
+    sizes = _sizes(split_sizes(node))
+    require(len(sizes) == len(node.outputs), "there are not as many sizes as outputs")
+    require(equal(sum(sizes), x.shape[axis]) is not False, "the sizes do not add up")
+    return [Type(x.dtype, (*x.shape[:axis], size, *x.shape[axis + 1 :])) for size in sizes]
 
 
 def pad(node: Node) -> Type:

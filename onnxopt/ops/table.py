@@ -156,6 +156,8 @@ _ROWS: dict[str, Operator] = {
     "GroupNormalization InstanceNormalization LRN LpNormalization MeanVarianceNormalization": _other(shapes.same),
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike": Operator(pure=False),
 }
+QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DequantizePacked"})
+"""These mark what a runtime should compute in low precision, so no pass folds or shares them."""
 _TABLE = {op: row for names, row in _ROWS.items() for op in names.split()}
 _COMPOSITE, _STANDARD, _UNKNOWN = _other(shapes.same), Operator(), Operator(pure=False)
 

@@ -17,6 +17,14 @@ class Entry(NamedTuple):
 
 PASSES: dict[str, Entry] = {
     # Clean-up
+    "inline": Entry("Replace calls of local functions by their bodies"),
+    "branches": Entry("Replace an If by the only branch that it can take"),
+    "noop": Entry("Remove nodes that change nothing, and merge chains of Cast and Slice"),
+    "shapes": Entry("Fold shape arithmetic, or reduce it to its least form"),
+    "fold": Entry("Compute constants ahead of time, unless the file would grow"),
+    "dedupe": Entry("Store equal weights once"),
+    "cse": Entry("Compute equal results once"),
+    "dce": Entry("Remove nodes and weights that nothing reads"),
     # Legalization for TensorRT
     # Spellings
     # Shuffles

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field, replace
 from onnxopt.errors import InputError
 from onnxopt.graph import Model
 from onnxopt.passes.catalog import PASSES, TARGETS
+from onnxopt.passes.cleanup import CLEANUP_PASSES
 from onnxopt.passes.engine import Engine, Outcome
 from onnxopt.passes.rules import Evaluator, Pass, Rewriter
 
 __all__ = ["Evaluator", "Outcome", "Plan", "run"]
 
-CLEANUP: tuple[Pass, ...] = ()
+CLEANUP: tuple[Pass, ...] = CLEANUP_PASSES
 """Normal forms, which are kept up through every stage."""
 LEGALIZE: tuple[Pass, ...] = ()
 """Exact rewrites of what TensorRT cannot build."""

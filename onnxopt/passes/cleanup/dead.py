@@ -1,0 +1,36 @@
+"""Dead code. The engine sweeps up after each rewrite; this removes what was dead from the start, and weights."""
+
+from __future__ import annotations
+
+from onnxopt.graph import Graph, schema
+from onnxopt.passes.rules import Pass, Rewriter
+
+
+def annotated_names(graph: Graph) -> set[str]:
+    """The tensors that quantization annotations name, which tools read although no node does."""
+    annotations = graph.shell.quantization_annotation
+    return {a.tensor_name for a in annotations} | {e.value for a in annotations for e in a.quant_parameter_tensor_names}
+
+
+def _sweep(graph: Graph, opset: int) -> int:
+    count = 0
+    for node in reversed(graph.sorted()):
+        is_known = schema(node.op, opset) is not None or node.op.startswith("onnxopt::")
+        if is_known and not any(value.uses for value in node.outputs):
+            graph.remove(node)
+            count += 1
+        else:
+            count += sum(_sweep(subgraph, opset) for subgraph in node.subgraphs)
+    kept = annotated_names(graph)
+    for value in [v for v in graph.initializers if v.const and not v.uses and v.name not in kept]:
+        del graph.initializers[value]
+        count += 1
+    return count
+
+
+def remove_dead(rw: Rewriter) -> int:
+    """Drop the standard nodes and the constants that nothing reads. An unknown operator may have side effects."""
+    return _sweep(rw.model.graph, rw.opset)
+
+
+DCE = Pass("dce", bulk=remove_dead)

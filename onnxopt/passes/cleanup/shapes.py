@@ -1,0 +1,120 @@
+"""Shape arithmetic: folded where it is the same in every run, and else computed with the fewest nodes."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnxopt.graph import Node, Value
+from onnxopt.ops import elements, integers, is_pure, operator
+from onnxopt.ops.parameters import normalized
+from onnxopt.passes.dims import INNER_SHAPE_COST, materialize, plain_reshape
+from onnxopt.passes.rules import Pass, Refusal, Rewrite, Rewriter, rule
+from onnxopt.symbolic import Dim
+
+END = (1 << 63) - 1
+_MAX_CONE = 256  # nodes; any least form is smaller
+_NO_ARITHMETIC = Refusal("no operand is shape arithmetic that could be simpler")
+
+
+@rule()
+def fold_known(node: Node, rw: Rewriter) -> Rewrite:
+    """A small integer result whose elements inference knows -> a constant."""
+    known = {}
+    for value in node.outputs:
+        data = value.type.data
+        if data is not None and value.uses and not value.const and all(isinstance(item, int) for item in data):
+            array = np.array(data, helper.tensor_dtype_to_np_dtype(value.dtype))
+            known[value] = rw.constant(array.reshape([dim for dim in value.shape if isinstance(dim, int)]))
+    return known or _NO_ARITHMETIC
+
+
+@rule("Reshape")
+def constant_reshape(node: Node, rw: Rewriter) -> Rewrite:
+    """reshape(x, computed) -> reshape(x, constant), where 0 and -1 can stand for the dynamic sizes."""
+    x, target = node.inputs
+    if target.const:
+        return Refusal("the target is constant already")
+    shape, entries = node.output.shape, elements(target)
+    # A -1 fails beside a size of zero, so a model that has one accepts no such size.
+    nonzero = [dim for dim, entry in zip(shape, entries, strict=True) if entry != -1] if -1 in entries else []
+    return plain_reshape(rw, x, shape, nonzero) or Refusal("more than one size is only known at run time")
+
+
+@rule("Expand")
+def constant_expand(node: Node, rw: Rewriter) -> Rewrite:
+    """expand(x, s) -> x if the shape stays, and expand(x, constant) if only fixed sizes are new."""
+    (x, target), shape = node.inputs, node.output.shape
+    if x.shape == shape:
+        return x
+    padded: list[Dim] = [*[1] * (len(shape) - x.rank), *x.shape]
+    sizes = [1 if old == new else new for old, new in zip(padded, shape, strict=True)]
+    if target.const or not all(isinstance(size, int) for size in sizes):
+        return Refusal("the target is constant already, or has to be computed")
+    return rw.op("Expand", x, rw.ints(size for size in sizes if isinstance(size, int)))
+
+
+@rule("Slice")
+def constant_end(node: Node, rw: Rewriter) -> Rewrite:
+    """x[a : len(x)] -> x[a:]."""
+    if not (ends := node.input(2)) or ends.const or ends.dtype != TensorProto.INT64:
+        return Refusal("the ends are constant already")
+    shape, given = node.inputs[0].shape, elements(ends)
+    axes = normalized(integers(node.inputs[3]) if node.input(3) else range(len(given)), len(shape))
+    steps = integers(node.inputs[4]) if node.input(4) else [1] * len(given)
+    fixed = [END if end == shape[a] and step > 0 else end for end, a, step in zip(given, axes, steps, strict=False)]
+    if not all(isinstance(end, int) for end in fixed):
+        return Refusal("an end is only known at run time")
+    return rw.like(node, *node.inputs[:2], rw.ints(end for end in fixed if isinstance(end, int))).output
+
+
+def _is_arithmetic(value: Value) -> bool:
+    data = value.type.data
+    return data is not None and value.producer is not None and not value.const and None not in data
+
+
+def _cone(value: Value) -> tuple[int, list[Value]]:
+    """The cost of the nodes that compute a value from shapes, and the tensors whose shapes those are."""
+    seen: dict[Node, None] = {}
+    sources: dict[Value, None] = {}
+    pending = [value]
+    while pending and len(seen) < _MAX_CONE:
+        node = pending.pop().producer
+        if node is not None and node not in seen and node.op != "Constant":
+            seen[node] = None
+            if node.op in ("Shape", "Size"):
+                sources[node.inputs[0]] = None
+            elif operator(node).symbolic:
+                pending += node.inputs
+    return len(seen) + (INNER_SHAPE_COST - 1) * sum(source.producer is not None for source in sources), list(sources)
+
+
+def _least_form(value: Value, rw: Rewriter) -> Value:
+    if not _is_arithmetic(value) or value.dtype not in (TensorProto.INT64, TensorProto.INT32) or value.rank > 1:
+        return value
+    cost, sources = _cone(value)
+    mark = rw.graph.journal.mark()
+    dims = [dim for dim in value.type.data or () if dim is not None]
+    if new := materialize(rw, dims, sources, scalar=value.rank == 0):
+        if new.dtype != value.dtype:
+            new = rw.op("Cast", new, to=value.dtype)
+        if _cone(new)[0] < cost:
+            return new
+    rw.graph.journal.undo(mark)
+    return value
+
+
+@rule()
+def least_arithmetic(node: Node, rw: Rewriter) -> Rewrite:
+    """f(x, computed from shapes) -> f(x, the same sizes by strictly fewer nodes), where f is not itself arithmetic."""
+    if not any(map(_is_arithmetic, node.inputs)) or node.subgraphs or not is_pure(node):
+        return _NO_ARITHMETIC
+    if all(map(_is_arithmetic, node.outputs)) and not any(value in node.graph.outputs for value in node.outputs):
+        return _NO_ARITHMETIC
+    inputs = [_least_form(value, rw) for value in node.inputs]
+    if inputs == node.inputs:
+        return _NO_ARITHMETIC
+    return dict(zip(node.outputs, rw.like(node, *inputs).outputs, strict=True))
+
+
+SHAPES = Pass("shapes", (fold_known, constant_reshape, constant_expand, constant_end, least_arithmetic))

@@ -1,0 +1,228 @@
+"""From symbolic dimensions back to nodes: the least arithmetic that computes them, and the plainest Reshape."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from onnxopt.graph import Value
+from onnxopt.passes.rules import Rewriter
+from onnxopt.passes.twins import Twins, signature
+from onnxopt.symbolic import Atom, Dim, Expr, Shape, less_equal, product
+from onnxopt.symbolic.polynomial import from_atom
+
+INNER_SHAPE_COST = 4
+"""In nodes, for the Shape of a value that is no model input: it must wait for that value, and keeps it from fusing."""
+_SHAPE_RANGE_OPSET, _ALLOW_ZERO_OPSET, _INTEGER_EXTREMA_OPSET = 15, 14, 12
+
+
+class _Step(NamedTuple):
+    op: str
+    operands: tuple[_Recipe, ...]
+    attrs: tuple[tuple[str, int], ...] = ()
+
+
+class _Numbers(NamedTuple):
+    content: int | tuple[int, ...]
+
+
+_Recipe: TypeAlias = Value | _Numbers | _Step
+
+
+class _OutOfReach(Exception):
+    """No source has a dimension, nor the dimensions that it is made of."""
+
+
+class _Planner:
+    """Writes recipes that read the shapes of `sources`, the earlier the better."""
+
+    def __init__(self, sources: Sequence[Value], opset: int, scalar: bool) -> None:
+        self._opset, self._scalar = opset, scalar
+        self._places: dict[Dim, tuple[Value, int]] = {}
+        for source in sources:
+            for axis, dim in enumerate(source.type.shape or ()):
+                if isinstance(dim, Expr):
+                    self._places.setdefault(dim, (source, axis))
+        self._whole = {source.type.shape: source for source in reversed(sources)}
+
+    def vector(self, dims: Shape) -> _Recipe:
+        if self._scalar:
+            return self._dim(dims[0])
+        if dims in self._whole:
+            return _Step("Shape", (self._whole[dims],))
+        parts: list[_Recipe] = []
+        for source, group in itertools.groupby(dims, self._source):
+            run = list(group)
+            if source is not None:
+                parts.append(self._read(source, [self._places[dim][1] for dim in run]))
+                continue
+            for is_number, alike in itertools.groupby(run, lambda dim: isinstance(dim, int)):
+                if is_number:
+                    parts.append(_Numbers(tuple(dim for dim in alike if isinstance(dim, int))))
+                else:
+                    parts += map(self._dim, alike)
+        return parts[0] if len(parts) == 1 else _Step("Concat", tuple(parts), (("axis", 0),))
+
+    def _source(self, dim: Dim) -> Value | None:
+        return self._places[dim][0] if dim in self._places else None
+
+    def _read(self, source: Value, axes: list[int]) -> _Recipe:
+        whole = _Step("Shape", (source,))
+        if self._scalar:
+            return _Step("Gather", (whole, _Numbers(axes[0])))
+        if axes == list(range(source.rank)):
+            return whole
+        if self._opset >= _SHAPE_RANGE_OPSET and axes == list(range(axes[0], axes[-1] + 1)):
+            return _Step("Shape", (source,), (("start", axes[0]), ("end", axes[-1] + 1)))
+        return _Step("Gather", (whole, _Numbers(tuple(axes))))
+
+    def _dim(self, dim: Dim) -> _Recipe:
+        if isinstance(dim, int):
+            return _Numbers(dim if self._scalar else (dim,))
+        if dim in self._places:
+            source, axis = self._places[dim]
+            return self._read(source, [axis])
+        if dim.atom:
+            return self._function(dim.atom)
+        (monomial, k), *rest = sorted(dim.terms.items(), key=lambda term: term[1] < 0)
+        total = self._term(monomial, k)
+        for monomial, k in rest:
+            total = _Step("Add" if k > 0 else "Sub", (total, self._term(monomial, abs(k))))
+        return total
+
+    def _term(self, monomial: Sequence[Atom], k: int) -> _Recipe:
+        factors: list[Dim] = [*map(from_atom, monomial), *([k] if k != 1 or not monomial else [])]
+        return functools.reduce(lambda a, b: _Step("Mul", (a, b)), map(self._dim, factors))
+
+    def _function(self, atom: Atom) -> _Recipe:
+        # Div rounds towards zero, which is down only where no operand is negative.
+        if atom.kind == "div" and all(less_equal(0, arg) for arg in atom.args):
+            return _Step("Div", tuple(map(self._dim, atom.args)))
+        if atom.kind in ("min", "max") and self._opset >= _INTEGER_EXTREMA_OPSET:
+            return _Step(atom.kind.title(), tuple(map(self._dim, atom.args)))
+        raise _OutOfReach
+
+
+def _steps(recipe: _Recipe) -> Iterator[_Step]:
+    if isinstance(recipe, _Step):
+        yield recipe
+        for operand in recipe.operands:
+            yield from _steps(operand)
+
+
+def _cost(recipe: _Recipe) -> int:
+    reads = {step.operands[0] for step in _steps(recipe) if step.op == "Shape"}
+    inner = sum(isinstance(source, Value) and source.producer is not None for source in reads)
+    return len(set(_steps(recipe))) + inner * (INNER_SHAPE_COST - 1)
+
+
+def _build(rw: Rewriter, recipe: _Recipe) -> Value:
+    if isinstance(recipe, Value):
+        return recipe
+    if isinstance(recipe, _Numbers):
+        return rw.ints(recipe.content)
+    inputs, attrs = [_build(rw, operand) for operand in recipe.operands], dict(recipe.attrs)
+    twins, key = rw.memo(Twins), signature(recipe.op, inputs, attrs)
+    if (node := twins.find(rw.graph, key)) is None:
+        twins.add(node := rw.node(recipe.op, inputs, 1, attrs), key)
+    return node.output
+
+
+class _InputsByDim(dict[Dim, Value]):
+    """The first model input that has each symbol, so that a model with many inputs costs no more per call."""
+
+
+def _inputs_with(rw: Rewriter, dims: Shape) -> list[Value]:
+    first = rw.memo(_InputsByDim)
+    if not first:
+        # An input with a default need not be fed, and so need not have the size that its name says.
+        inputs = [value for value in reversed(rw.model.graph.inputs) if value.default is None]
+        first.update((dim, value) for value in inputs for dim in value.type.shape or ())
+    atoms = (atom for dim in dims if isinstance(dim, Expr) for monomial in dim.terms for atom in monomial)
+    leaves = sorted({leaf for atom in atoms for leaf in atom.leaves})
+    return list(dict.fromkeys(first[dim] for dim in map(from_atom, leaves) if dim in first))
+
+
+def materialize(rw: Rewriter, dims: Sequence[Dim], near: Sequence[Value] = (), *, scalar: bool = False) -> Value | None:
+    """A 1-D int64 tensor of these dimensions (or a scalar of the only one); None if they cannot be computed.
+
+    It reads the shapes of the model's inputs or of the `near` values, which must not depend on the value that the
+    caller replaces, and shares the nodes that exist already.
+    """
+    dims = tuple(dims)
+    if not scalar and all(isinstance(dim, int) for dim in dims):
+        return rw.ints(dim for dim in dims if isinstance(dim, int))
+    inputs, recipes = _inputs_with(rw, dims), []
+    for sources in (inputs, [*inputs, *near], [*near, *inputs]):
+        with contextlib.suppress(_OutOfReach):
+            recipes.append(_Planner(sources, rw.opset, scalar).vector(dims))
+    return _build(rw, min(recipes, key=_cost)) if recipes else None
+
+
+def constant_target(source: Shape | None, shape: Shape, nonzero: Collection[Dim] = ()) -> list[int] | None:
+    """Numbers that make a Reshape give `shape`. A -1 fails beside a size of zero, so it stands only where none is."""
+    target = []
+    for axis, dim in enumerate(shape):
+        if isinstance(dim, int) and dim > 0:
+            target.append(dim)
+        else:
+            target.append(0 if source is not None and source[axis : axis + 1] == (dim,) else -1)
+    if -1 not in target:
+        return target
+    others = [dim for dim, entry in zip(shape, target, strict=True) if entry != -1]
+    is_exact = target.count(-1) == 1 and all(dim in nonzero or less_equal(1, dim) for dim in others)
+    return target if is_exact else None
+
+
+def _extra_units(longer: Shape, shorter: Shape) -> list[int] | None:
+    """The axes of size 1 whose removal makes one shape the other."""
+    axes: list[int] = []
+    for axis, dim in enumerate(longer):
+        if shorter[axis - len(axes) :][:1] != (dim,):
+            if dim != 1:
+                return None
+            axes.append(axis)
+    return axes if len(axes) == len(longer) - len(shorter) else None
+
+
+def plain_reshape(rw: Rewriter, x: Value, shape: Shape, nonzero: Collection[Dim] = ()) -> Value | None:
+    """Like `reshape`, but None rather than a target that is computed at run time."""
+    source = x.type.shape
+    if source == shape:
+        return x
+    if (target := constant_target(source, shape, nonzero)) is not None:
+        return rw.op("Reshape", x, rw.ints(target))
+    if source is None:
+        return None
+    if axes := _extra_units(source, shape):
+        return rw.op("Squeeze", x, axes=axes)
+    if axes := _extra_units(shape, source):
+        return rw.op("Unsqueeze", x, axes=axes)
+    for axis in range(len(source) + 1) if len(shape) == 2 else ():
+        if (product(source[:axis]), product(source[axis:])) == shape:
+            return rw.op("Flatten", x, axis=axis)
+    return None
+
+
+def reshape(
+    rw: Rewriter, x: Value, shape: Sequence[Dim], near: Sequence[Value] = (), nonzero: Collection[Dim] = ()
+) -> Value | None:
+    """x with another shape, by one node (or none, if it has that shape); None if the shape cannot be computed.
+
+    `nonzero` are dimensions known not to be 0 in any run that succeeds, and `near` is as for `materialize`.
+    """
+    shape, source = tuple(shape), x.type.shape
+    if (result := plain_reshape(rw, x, shape, nonzero)) is None:
+        copied = [source is not None and source[axis : axis + 1] == (dim,) for axis, dim in enumerate(shape)]
+        may_be_zero = any(not (c or dim in nonzero or less_equal(1, dim)) for c, dim in zip(copied, shape, strict=True))
+        allow_zero = may_be_zero and rw.opset >= _ALLOW_ZERO_OPSET
+        dims = [0 if c and not allow_zero and isinstance(d, Expr) else d for c, d in zip(copied, shape, strict=True)]
+        if (target := materialize(rw, dims, [x, *near])) is None:
+            return None
+        result = rw.op("Reshape", x, target, allowzero=1 if allow_zero else None)
+    if result is not x:
+        result.type = result.type._replace(shape=shape)
+    return result
