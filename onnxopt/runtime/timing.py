@@ -18,7 +18,7 @@ _MAX_ROUNDS = 2000
 _TURN_SECONDS = 0.002  # a quicker model runs several times a turn
 _MAX_LAPS_PER_TURN = 20
 _WARM_UP_SHARE = 0.1
-_LEAST_EFFECT = 0.01  # two sessions of one model differ by this much, through the placement of their memory
+LEAST_EFFECT = 0.01  # two sessions of one model differ by this much, through the placement of their memory
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Speedup:
 
     @property
     def measurable(self) -> bool:
-        return (self.low > 1 or self.high < 1) and abs(self.ratio - 1) > _LEAST_EFFECT
+        return (self.low > 1 or self.high < 1) and abs(self.ratio - 1) > LEAST_EFFECT
 
 
 def measure(timers: Sequence[Timer], seconds: float) -> list[Latency]:

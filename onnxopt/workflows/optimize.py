@@ -108,7 +108,7 @@ def optimize(
     original = source.open()
     before = summarize(original)
     changes = Changes(freeze_defaults, set_inputs or {}, outputs, io_layouts or {})
-    changes, recipe, sizes = _prepare(original, changes, inputs, shapes or {}, dims or {}, fix_shapes)
+    changes, recipe, sizes = prepare(original, changes, inputs, shapes or {}, dims or {}, fix_shapes)
     _require_usable(destination, custom_op_libs)
     recipe = dataclasses.replace(recipe, custom_op_libs=[Path(path) for path in custom_op_libs])
     with contextlib.ExitStack() as stack:
@@ -150,7 +150,7 @@ def optimize(
     return result
 
 
-def _prepare(
+def prepare(
     model: graph.Model,
     changes: Changes,
     inputs: Inputs,
