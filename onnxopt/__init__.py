@@ -10,18 +10,27 @@ from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 
 if TYPE_CHECKING:
     from onnxopt.runtime.tensorrt.options import EngineOptions as EngineOptions
+    from onnxopt.workflows.bench import BenchResult as BenchResult
+    from onnxopt.workflows.bench import bench as bench
     from onnxopt.workflows.build import BuildResult as BuildResult
     from onnxopt.workflows.build import build as build
+    from onnxopt.workflows.check import check as check
+    from onnxopt.workflows.check.results import CheckResult as CheckResult
     from onnxopt.workflows.compare import CompareResult as CompareResult
     from onnxopt.workflows.compare import compare as compare
     from onnxopt.workflows.optimize import OptimizeResult as OptimizeResult
     from onnxopt.workflows.optimize import optimize as optimize
+    from onnxopt.workflows.partition import PartitionResult as PartitionResult
+    from onnxopt.workflows.partition import partition as partition
 
 _EXPORTS = {
+    "onnxopt.workflows.check": ("check", "CheckResult"),
     "onnxopt.runtime.tensorrt.options": ("EngineOptions",),
+    "onnxopt.workflows.bench": ("bench", "BenchResult"),
     "onnxopt.workflows.build": ("build", "BuildResult"),
     "onnxopt.workflows.compare": ("compare", "CompareResult"),
     "onnxopt.workflows.optimize": ("optimize", "OptimizeResult"),
+    "onnxopt.workflows.partition": ("partition", "PartitionResult"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

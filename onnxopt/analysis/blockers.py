@@ -46,6 +46,7 @@ _HOST_OPERATORS = frozenset({
 
 _LEGALIZE = "Run 'onnxopt optimize --target tensorrt', and 'onnxopt partition' if it remains."
 _PARTITION = "Run it outside TensorRT with 'onnxopt partition'."
+_PLUGIN = "Load a plugin for it with --plugin-lib, or run it outside TensorRT with 'onnxopt partition'."
 _PIN = "Run 'onnxopt optimize --target tensorrt'. If it remains, decide the If with --set-input or --fix-shapes."
 
 
@@ -58,6 +59,9 @@ class Blocker:
     remedy: str
     site: Node | None = field(default=None, repr=False, compare=False)
     """The node of the main graph that it is, or is inside of."""
+
+    def needs_plugin(self) -> bool:
+        return self.remedy == _PLUGIN
 
 
 def label(node: Node) -> str:
@@ -97,6 +101,12 @@ def has_zero_point(node: Node) -> bool:
     return bool(zero) and not (zero.const and not zero.const.array().astype(float).any())
 
 
+def has_uneven_ranks(node: Node) -> bool:
+    """Whether an If's branches are known to give some result different ranks."""
+    shapes = ([value.type.shape for value in branch.outputs] for branch in node.subgraphs)
+    return any(len({len(shape) for shape in both if shape is not None}) > 1 for both in zip(*shapes, strict=False))
+
+
 def _type_problem(value: Value) -> str | None:
     if value.type.container:
         return "TensorRT has no sequences, maps or optionals"
@@ -124,15 +134,13 @@ def _operator_problem(node: Node, model: Model, functions: set[str], rtx: bool) 
         edition = "TensorRT-RTX" if op in CLASSIC_ONLY else "TensorRT"
         return f"{edition} has no {op}", _LEGALIZE if op in _LOWERED else _PARTITION
     if schema(op, model.opset) is None and op not in functions and not op.startswith("trt::"):
-        return "It is not a standard operator", f"Load a plugin for it with --plugin-lib. Or: {_PARTITION}"
+        return "It is not a standard operator", _PLUGIN
     if op in ("QuantizeLinear", "DequantizeLinear") and has_zero_point(node):
         return "TensorRT has no zero point but 0", _LEGALIZE
     if op in RECURRENT and any(outer.op == "If" for outer in enclosing(node)):
         return "TensorRT cannot build a recurrent operator inside an If", _PIN
-    if op == "If" and len(node.subgraphs) == 2:
-        shapes = ([value.type.shape for value in branch.outputs] for branch in node.subgraphs)
-        if any(a is not None and b is not None and len(a) != len(b) for a, b in zip(*shapes, strict=False)):
-            return "Its branches give results of different ranks", _PIN
+    if op == "If" and has_uneven_ranks(node):
+        return "Its branches give results of different ranks", _PIN
     if node.attrs.get("reduction", "none") != "none" and (op == "ScatterND" or (rtx and op == "ScatterElements")):
         return f"TensorRT's {op} has no reduction", _PARTITION
     if op == "MaxPool" and len(node.outputs) > 1 and node.outputs[1].name != "":

@@ -26,6 +26,10 @@ PASSES: dict[str, Entry] = {
     "cse": Entry("Compute equal results once"),
     "dce": Entry("Remove nodes and weights that nothing reads"),
     # Legalization for TensorRT
+    "trt-branches": Entry("For TensorRT: give an If's branches one rank, and unroll short recurrences in them"),
+    "trt-masks": Entry("For TensorRT: turn masked assignment through NonZero into Where"),
+    "trt-quantized": Entry("For TensorRT: compute dynamic and asymmetric quantization in floats"),
+    "trt-integers": Entry("For TensorRT: compute in wider integers than uint8, int16, uint16 and uint32"),
     # Spellings
     # Shuffles
     # Chunks

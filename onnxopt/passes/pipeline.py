@@ -11,13 +11,14 @@ from onnxopt.graph import Model
 from onnxopt.passes.catalog import PASSES, TARGETS
 from onnxopt.passes.cleanup import CLEANUP_PASSES
 from onnxopt.passes.engine import Engine, Outcome
+from onnxopt.passes.legalize import LEGALIZE_PASSES
 from onnxopt.passes.rules import Evaluator, Pass, Rewriter
 
 __all__ = ["Evaluator", "Outcome", "Plan", "run"]
 
 CLEANUP: tuple[Pass, ...] = CLEANUP_PASSES
 """Normal forms, which are kept up through every stage."""
-LEGALIZE: tuple[Pass, ...] = ()
+LEGALIZE: tuple[Pass, ...] = LEGALIZE_PASSES
 """Exact rewrites of what TensorRT cannot build."""
 RAISE: tuple[Pass, ...] = ()
 """From the exporters' many spellings to one composite operator each."""

@@ -38,7 +38,7 @@ def render_blockers(blockers: Sequence[Blocker], everything: bool = False) -> st
     return "\n".join(map(plain, lines))
 
 
-def _span(span: Span) -> str:
+def render_span(span: Span) -> str:
     ends = ("x".join(map(str, shape)) or "scalar" for shape in (span[1:2] if span.min == span.max else span))
     return " : ".join(ends)
 
@@ -80,7 +80,7 @@ def render(result: BuildResult, everything: bool = False) -> str:
         return "\n".join(lines)
     if result.layers:
         lines += _kernels(result, everything)
-    lines += [plain(f"Input {name}: {_span(span)}") for name, span in result.shapes.items()]
+    lines += [plain(f"Input {name}: {render_span(span)}") for name, span in result.shapes.items()]
     how = "from the cache" if result.cached else f"in {result.seconds:.1f} s"
     what = f"{result.engine or 'the engine'} ({byte_size(result.engine_bytes or 0)})"
     lines.append(plain(f"Built {what} {how}, with {result.tensorrt} for SM{result.compute_capability}."))

@@ -19,7 +19,7 @@ def _stand_in(value: Value, copies: dict[Value, Value]) -> Value:
     return copy
 
 
-def _copy_nodes(source: Graph, into: Graph, copies: dict[Value, Value]) -> list[Node]:
+def copy_nodes(source: Graph, into: Graph, copies: dict[Value, Value]) -> list[Node]:
     def attribute(content: Any) -> Any:
         if isinstance(content, tuple) and content and isinstance(content[0], Graph):
             return tuple(map(attribute, content))
@@ -40,7 +40,7 @@ def _copy_graph(source: Graph, copies: dict[Value, Value]) -> Graph:
         _stand_in(value, copies).info = value.info
     graph.inputs, graph.sparse = [copies[v] for v in source.inputs], [copies[v] for v in source.sparse]
     graph.initializers = {copies[value]: None for value in source.initializers if value.default}
-    _copy_nodes(source, graph, copies)
+    copy_nodes(source, graph, copies)
     graph.set_outputs([ABSENT] * len(source.outputs), source.output_infos)
     for slot, value in enumerate(source.outputs):  # one at a time, so that the journal can take them back
         graph.set_input(graph.sink, slot, copies.get(value, value))
@@ -49,7 +49,7 @@ def _copy_graph(source: Graph, copies: dict[Value, Value]) -> Graph:
 
 def _readers(values: list[Value], graph: Graph) -> list[Node]:
     """The nodes of a graph that read these values, themselves or in their subgraphs."""
-    readers = {}
+    readers: dict[Node, None] = {}
     for reader in (reader for value in values for reader in value.consumers):
         while reader.graph is not graph and reader.graph.owner:
             reader = reader.graph.owner
@@ -91,7 +91,7 @@ def take_branch(node: Node, rw: Rewriter) -> Rewrite:
     if branch.sparse or branch.inputs:
         return Refusal("the branch has sparse initializers or inputs of its own")
     copies: dict[Value, Value] = {}
-    for copy in _copy_nodes(branch, node.graph, copies):
+    for copy in copy_nodes(branch, node.graph, copies):
         copy.place = node.place
         rw.shapes.update(copy)
     return {old: copies.get(new, new) for old, new in zip(node.outputs, branch.outputs, strict=True)}

@@ -1,0 +1,35 @@
+"""onnxopt partition."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxopt.cli import options, tensorrt_options
+from onnxopt.cli.console import Console, command
+
+
+@command
+@click.argument("model", type=options.PATH)
+@click.option("-o", "--output", type=options.PATH, required=True, metavar="FOLDER", help="Where to write the pieces.")
+@click.option("--optimize/--no-optimize", default=True, help="Optimize for TensorRT first.  [default: on]")
+@click.option("--min-size", type=click.IntRange(1), help="The fewest nodes worth an engine.  [default: 5]")
+@options.names("--exclude", help="Nodes or operators to run outside TensorRT.")
+@tensorrt_options.profile
+@options.tolerances
+@options.custom_op_libs
+@tensorrt_options.engine
+def partition(console: Console, model: Path, output: Path, **settings: Any) -> None:
+    """Cut a model into pieces that TensorRT builds and pieces that it cannot.
+
+    FOLDER gets each piece as ONNX, the engines, and partition.json with the wiring. The chain is verified against
+    MODEL in ONNX Runtime, and 'onnxopt bench FOLDER' runs it.
+    """
+    from onnxopt.report.partition import render
+    from onnxopt.workflows import partition as workflow
+
+    result = workflow.partition(model, output, progress=console.progress, **options.given(settings))
+    console.warn(result.warnings)
+    console.show(result, render)

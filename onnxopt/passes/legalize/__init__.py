@@ -1,0 +1,19 @@
+"""Exact rewrites of what TensorRT cannot build. They run only for that target, whatever they cost."""
+
+from onnxopt.passes.legalize import branches, integers, masks, quantized, recurrent
+from onnxopt.passes.rules import Pass
+
+LEGALIZE_PASSES = (
+    Pass("trt-branches", (branches.equalize_ranks, branches.squeeze_by_gather, recurrent.unroll)),
+    Pass("trt-masks", (masks.masked_assignment,)),
+    Pass(
+        "trt-quantized",
+        (
+            quantized.dynamic_quantize,
+            quantized.asymmetric_quantize,
+            quantized.asymmetric_dequantize,
+            quantized.integer_product,
+        ),
+    ),
+    Pass("trt-integers", (integers.widen,)),
+)

@@ -1,0 +1,105 @@
+"""y[mask] = f(x[mask]) without NonZero, whose result has a size that TensorRT-RTX cannot wait for."""
+
+from __future__ import annotations
+
+from onnx import TensorProto
+
+from onnxopt.graph import Node, NotConstant, Value
+from onnxopt.ops import permutation
+from onnxopt.passes.legalize.rows import Rows, risky_operand
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+
+
+def downstream(start: Node) -> list[Node]:
+    """The nodes of its graph that depend on a node, in order."""
+    reached, found = set(start.outputs), []
+    for node in start.graph.sorted():
+        if not reached.isdisjoint(node.operands()):
+            reached.update(node.outputs)
+            found.append(node)
+    return found
+
+
+def _transposes(node: Node) -> bool:
+    if node.op == "Transpose":
+        return permutation(node) == (1, 0)
+    return node.op == "Reshape" and node.inputs[0].shape[0] == 1 and node.output.shape == node.inputs[0].shape[::-1]
+
+
+class _Unmasker:
+    """Copies what is done to the selected rows, so that it is done to all rows."""
+
+    def __init__(self, rw: Rewriter, nonzero: Node) -> None:
+        self.rw, self.nonzero, mask = rw, nonzero, nonzero.inputs[0]
+        self.mask = mask if mask.dtype == TensorProto.BOOL else rw.op("Cast", mask, to=TensorProto.BOOL)
+        self.rows = Rows(nonzero.output.shape[1])
+        self.count = rw.op("Shape", rw.op("Reshape", self.mask, rw.ints([-1])))
+        self.indices: set[Value] = set()
+        self.copies = {nonzero.output: self._stand_in(rw.ints([mask.rank]), self.count)}
+        self.results: dict[Value, Value] = {}
+
+    def _stand_in(self, *sizes: Value) -> Value:
+        """A tensor that is only there to have its shape taken."""
+        return self.rw.op("ConstantOfShape", self.rw.op("Concat", *sizes, axis=0))
+
+    def _require_aligned(self, data: Value) -> None:
+        if data in self.rows or data in self.copies or data.shape[: self.mask.rank] != self.mask.shape:
+            raise NotConstant("the mask is not known to have the leading dimensions of what it indexes")
+
+    def _gather(self, data: Value) -> Value:
+        self._require_aligned(data)
+        rest = self.rw.op("Slice", self.rw.op("Shape", data), starts=[self.mask.rank], ends=[data.rank])
+        return self.rw.op("Reshape", data, self.rw.op("Concat", self.count, rest, axis=0))
+
+    def _scatter(self, data: Value, updates: Value) -> Value:
+        self._require_aligned(data)
+        rw, trailing = self.rw, range(self.mask.rank, data.rank)
+        mask = rw.op("Unsqueeze", self.mask, axes=trailing) if trailing else self.mask
+        return rw.op("Where", mask, rw.op("Reshape", self.copies[updates], rw.op("Shape", data)), data)
+
+    def _copy(self, node: Node) -> None:
+        rw, operands = self.rw, [self.copies.get(value, value) for value in node.inputs]
+        if (risk := risky_operand(node)) and node.inputs[risk[0]] in self.rows:
+            risky = operands[risk[0]]
+            selected = rw.op("Reshape", self.mask, rw.ints([-1] + [1] * (risky.rank - 1)))
+            operands[risk[0]] = rw.op("Where", selected, risky, rw.scalar(risk[1], risky.dtype))
+        for old, new in zip(node.outputs, rw.like(node, *operands).outputs, strict=True):
+            (self.copies if old in self.rows else self.results)[old] = new
+
+    def visit(self, node: Node) -> bool:
+        """Copy a node if it needs it. False if it does anything but select, map or assign rows."""
+        if self.copies.keys().isdisjoint(node.operands()):
+            return True
+        first, is_addressed = node.input(0), node.input(1) in self.indices
+        if first is self.nonzero.output and _transposes(node):
+            self.indices.add(node.output)
+            self.copies[node.output] = self._stand_in(self.count, self.rw.ints([self.mask.rank]))
+        elif node.op == "GatherND" and is_addressed and not node.attrs.get("batch_dims"):
+            self.copies[node.output] = self._gather(first)
+            self.rows.rows.add(node.output)
+        elif node.op == "ScatterND" and is_addressed:
+            if node.inputs[2] not in self.rows.rows or node.attrs.get("reduction", "none") != "none":
+                return False
+            self.results[node.output] = self._scatter(first, node.inputs[2])
+        else:
+            reads_indices = any(value in self.indices or value is self.nonzero.output for value in node.inputs)
+            if node.subgraphs or (reads_indices and node.op not in ("Shape", "Size")) or not self.rows.admit(node):
+                return False
+            self._copy(node)
+        return True
+
+
+@rule("NonZero")
+def masked_assignment(node: Node, rw: Rewriter) -> Rewrite:
+    """y[mask] = f(x[mask]) -> Where(mask, f(x), y), when f treats each row by itself.
+
+    The rows left out are computed too, and dropped. Their indices and integer divisors are made harmless first.
+    """
+    if not node.inputs[0].rank:
+        return Refusal("the mask is a scalar")
+    unmasker = _Unmasker(rw, node)
+    if not all(map(unmasker.visit, downstream(node))):
+        return Refusal("the selected rows are not known to be treated one by one")
+    if any(reader.graph is not node.graph or not reader.alive for old in unmasker.copies for reader, _ in old.uses):
+        return Refusal("the selected rows leave the graph")
+    return unmasker.results or Refusal("nothing is assigned")

@@ -1,0 +1,242 @@
+"""Cuts a model into pieces that TensorRT builds and pieces that it cannot, builds the first, and verifies the chain."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxopt.analysis.blockers import Blocker, enclosing, find_blockers, label
+from onnxopt.analysis.shapes import Shapes
+from onnxopt.errors import InputError, OnnxoptError
+from onnxopt.graph import Model, Node, load
+from onnxopt.runtime import feeds
+from onnxopt.runtime.chain import MANIFEST, Link, Manifest, read_manifest, replay_chain
+from onnxopt.runtime.comparison import Tolerance, compare_outputs, worst
+from onnxopt.runtime.feed_files import Inputs, load_feeds
+from onnxopt.runtime.interface import input_specs, precision_of
+from onnxopt.runtime.isolation import Child, Progress
+from onnxopt.runtime.recording import Recipe, Recording, ort_child, record
+from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.sizes import unknown_name
+from onnxopt.runtime.tensorrt import profiles
+from onnxopt.runtime.tensorrt.edition import find_edition
+from onnxopt.runtime.tensorrt.options import EngineOptions, Span
+from onnxopt.workflows import optimize as optimizing
+from onnxopt.workflows.build import BuildResult, StrPath, build_file, refuse_overwriting
+from onnxopt.workflows.partition import pieces
+from onnxopt.workflows.partition.plan import Cut, plan
+from onnxopt.workflows.verification import Verification, doubt
+
+MIN_SIZE = 5
+_MAX_RETRIES = 8
+
+
+@dataclass(frozen=True)
+class Piece:
+    model: Path
+    engine: Path | None
+    """None for a piece that runs outside TensorRT."""
+    nodes: int
+    """Shape arithmetic is not counted."""
+    kernels: int | None
+    shapes: Mapping[str, Span]
+    """What the engine accepts."""
+
+
+@dataclass(frozen=True)
+class PartitionResult:
+    manifest: Path
+    tensorrt: str
+    pieces: Sequence[Piece]
+    blockers: Sequence[Blocker]
+    """The reasons for the cuts."""
+    verification: Verification
+    """Of the chain, with every piece in ONNX Runtime, against the original."""
+    warnings: Sequence[str]
+
+    @property
+    def verified(self) -> bool:
+        return not self.verification.reason
+
+
+@dataclass
+class _Cutter:
+    """Writes the pieces of one model and their engines into a folder."""
+
+    model: Model
+    folder: Path
+    examples: Sequence[Feed]
+    libs: Sequence[Path]
+    options: EngineOptions | None
+    child: Child
+    progress: Progress | None
+    warnings: list[str]
+
+    def write(self, cuts: Sequence[Cut]) -> Iterator[tuple[Link, BuildResult | None]]:
+        assert self.model.path
+        with tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch:
+            probe = Path(scratch, "probe.onnx")
+            seen = pieces.observe(self.model, cuts, self.examples, self.libs, self.child, probe)
+        infos = pieces.declarations(self.model, cuts, seen[0])
+        for index, cut in enumerate(cuts):
+            file, inputs = self.folder / f"piece{index}.onnx", pieces.names(cut.inputs)
+            pieces.write(self.model.path, cut, infos, file)
+            link = Link(file.name, f"{file.stem}.engine" if cut.tensorrt else None, inputs, pieces.names(cut.outputs))
+            own = [{name: values[name] for name in inputs if name in values} for values in seen]
+            yield link, self._build(cut, file, own) if cut.tensorrt else None
+
+    def _build(self, cut: Cut, file: Path, examples: Sequence[Feed]) -> BuildResult:
+        tight, engine = profiles.covering(examples), file.with_suffix(".engine")
+        roomy = pieces.with_headroom(tight, cut)
+        result = build_file(file, roomy, self.options, engine, self.progress)
+        if not result.built and roomy != tight:
+            result = build_file(file, tight, self.options, engine, self.progress)
+            if result.built:
+                self.warnings.append(f"{engine.name} accepts only the sizes that the example inputs gave rise to.")
+        return result
+
+    def run(self, blockers: list[Blocker], min_size: int) -> list[tuple[Cut, Link, BuildResult | None]]:
+        """Cut and build. A node that TensorRT blames joins the blockers, and the model is cut again."""
+        for _ in range(_MAX_RETRIES):
+            cuts, done = plan(self.model.graph, [b.site for b in blockers if b.site], min_size), []
+            for cut, (link, build) in zip(cuts, self.write(cuts), strict=True):
+                if build and not build.built:
+                    break
+                done.append((cut, link, build))
+            else:
+                return done
+            sites = {label(node): _site(node) for node in self.model.graph.walk()}
+            blamed = [dataclasses.replace(b, site=sites[b.node]) for b in build.blockers if b.node in sites]
+            if not blamed or all(blocker in blockers for blocker in blamed):
+                break
+            blockers += blamed
+        raise OnnxoptError(
+            f"A piece does not build. {build and build.error}\nName the nodes to leave out with --exclude."
+        )
+
+
+def _site(node: Node) -> Node:
+    return [node, *enclosing(node)][-1]
+
+
+def _excluded(model: Model, wanted: Sequence[str]) -> list[Blocker]:
+    nodes, found = list(model.graph.walk()), []
+    for name in wanted:
+        if not (matches := [node for node in nodes if name in (node.op, label(node))]):
+            raise unknown_name(
+                "node or operator", name, dict.fromkeys(n for node in nodes for n in (node.op, label(node)))
+            )
+        found += [Blocker(label(node), node.op, "It was excluded", "None is needed.", _site(node)) for node in matches]
+    return found
+
+
+def _examples(recording: Recording, recipe: Recipe, ranges: profiles.Ranges) -> list[Feed]:
+    """The feeds that the engines must accept: the recorded ones, and one at each end of the given ranges."""
+    first = recording.cases[0]
+    ends = [first.sizes | sizes for sizes in ranges.sizes if not sizes.items() <= first.sizes.items()]
+    return [*(case.feed for case in recording.cases), *(feeds.generate(recipe.specs, s, 0, first.feed) for s in ends)]
+
+
+def _verify(
+    folder: Path, recording: Recording, tolerance: Tolerance, libs: Sequence[Path], child: Child
+) -> Verification:
+    actual = child.call(replay_chain, folder, [case.feed for case in recording.cases], libs)
+    rows = [compare_outputs(case.outputs, got, tolerance) for case, got in zip(recording.cases, actual, strict=True)]
+    outputs = () if recording.unstable else tuple(worst(list(column)) for column in zip(*rows, strict=True))
+    if wrong := next((difference for difference in outputs if not difference.agrees), None):
+        raise OnnxoptError(f"The chain's output {wrong.output!r} differs: {wrong.problem}. Try --no-optimize.")
+    return Verification(doubt(recording, outputs), tuple(case.sizes for case in recording.cases), outputs)
+
+
+def _files(folder: Path, manifest: Manifest) -> set[Path]:
+    models = [folder / link.model for link in manifest.pieces]
+    data = (file for model in models if model.is_file() for file in load(model).data_files)
+    return {*models, *data, *(folder / link.engine for link in manifest.pieces if link.engine)}
+
+
+def _publish(staged: Path, folder: Path, original: Model) -> None:
+    """Replace an earlier partition. While its files are being replaced, the folder has no manifest."""
+    earlier: set[Path] = set()
+    with contextlib.suppress(InputError):
+        earlier = _files(folder, read_manifest(folder))
+    files = [*sorted(_files(staged, read_manifest(staged))), staged / MANIFEST]
+    for file in (*earlier, *(folder / file.name for file in files)):
+        refuse_overwriting(file, original)
+    folder.mkdir(exist_ok=True)
+    for file in (folder / MANIFEST, *earlier):
+        file.unlink(missing_ok=True)
+    for file in files:
+        file.replace(folder / file.name)
+
+
+def partition(
+    model: StrPath,
+    output: StrPath,
+    *,
+    optimize: bool = True,
+    min_size: int = MIN_SIZE,
+    exclude: Sequence[str] = (),
+    inputs: Inputs = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    min_shapes: Mapping[str, Sequence[int]] | None = None,
+    max_shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    custom_op_libs: Sequence[StrPath] = (),
+    engine_options: EngineOptions | None = None,
+    progress: Progress | None = None,
+) -> PartitionResult:
+    """Write a model's pieces, their engines and partition.json into the folder `output`.
+
+    The model is first optimized for TensorRT, which removes the blockers that have an exact rewrite. `exclude` names
+    nodes or operators to run outside TensorRT. The sizes are given as for `build`.
+    """
+    path, folder, libs = Path(model), Path(output), [Path(lib) for lib in custom_op_libs]
+    original, warnings = load(path), list[str]()
+    if folder.is_file() or not folder.parent.is_dir() or not os.access(folder.parent, os.W_OK):
+        raise InputError(f"Cannot write {folder}: it is a file, or its parent is missing or read-only. Choose another.")
+    specs = input_specs(original)
+    ranges = profiles.read_ranges(specs, (min_shapes, shapes, max_shapes), dims)
+    recipe, edition = Recipe(specs, load_feeds(inputs, specs), ranges.typical, True, libs), find_edition()
+    with ort_child() as child, tempfile.TemporaryDirectory(prefix=".onnxopt-", dir=folder.parent) as scratch:
+        try:
+            recording = child.call(record, path, recipe, progress=progress)
+        except RunError as error:
+            raise InputError(f"Cannot run {path}: {error}\nGive real --inputs, or sizes with --shape.") from error
+        staged, source = Path(scratch), Path(scratch, "whole.onnx") if optimize else path
+        if optimize:
+            sizes = recording.cases[0].sizes
+            done = optimizing.optimize(path, source, target="tensorrt", dims=sizes, verify=False, progress=progress)
+            warnings += done.warnings
+        Shapes(whole := load(source))
+        blockers = [*find_blockers(whole, rtx=edition.rtx), *_excluded(whole, exclude)]
+        if engine_options and engine_options.plugins:
+            blockers = [blocker for blocker in blockers if not blocker.needs_plugin()]
+        cutter = _Cutter(
+            whole, staged, _examples(recording, recipe, ranges), libs, engine_options, child, progress, warnings
+        )
+        made = cutter.run(blockers, min_size)
+        outputs = list(dict.fromkeys(info.name for info in original.graph.output_infos))
+        manifest = Manifest([spec.name for spec in specs], outputs, [link for _, link, _ in made])
+        try:
+            (staged / MANIFEST).write_bytes(manifest.to_json())
+            verification = _verify(staged, recording, Tolerance(rtol, atol, precision_of(original)), libs, child)
+            _publish(staged, folder, original)
+        except OSError as error:
+            raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another place.") from error
+    warnings += [f"Not verified: {verification.reason}"] * bool(verification.reason)
+    if not any(build for _, _, build in made):
+        warnings.append(f"No part of {min_size} nodes or more builds in TensorRT. Try a lower --min-size.")
+    results = [
+        Piece(folder / link.model, folder / link.engine, len(cut.nodes), build.kernels, build.shapes)
+        if build and link.engine
+        else Piece(folder / link.model, None, len(cut.nodes), None, {})
+        for cut, link, build in made
+    ]
+    return PartitionResult(folder / MANIFEST, str(edition), results, blockers, verification, warnings)

@@ -1,0 +1,99 @@
+"""Pieces as models of their own, declared and sized by what a run shows at the cuts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from onnxopt.errors import InputError
+from onnxopt.graph import Model, Node, Value, load, save
+from onnxopt.runtime.isolation import Child
+from onnxopt.runtime.recording import replay
+from onnxopt.runtime.runner import Feed
+from onnxopt.runtime.tensorrt.options import Profile, Span
+from onnxopt.symbolic import Dim, is_resolved
+from onnxopt.workflows.partition.plan import Cut
+
+HEADROOM = 4
+
+
+def names(values: Sequence[Value]) -> list[str]:
+    return [value.name or "" for value in values]
+
+
+def observe(
+    model: Model, cuts: Sequence[Cut], feeds: Sequence[Feed], libs: Sequence[Path], child: Child, file: Path
+) -> list[Feed]:
+    """Each feed, together with the values that it makes cross the cuts."""
+    graph, crossing = model.graph, list(dict.fromkeys(v for cut in cuts for v in cut.inputs if v.producer))
+    if not crossing:
+        return list(feeds)
+    outputs, infos = list(graph.outputs), graph.output_infos
+    graph.set_outputs(crossing, [onnx.ValueInfoProto(name=name) for name in names(crossing)])
+    save(model, file)
+    graph.set_outputs(outputs, infos)
+    return [{**feed, **seen} for feed, seen in zip(feeds, child.call(replay, file, feeds, False, libs), strict=True)]
+
+
+def declarations(model: Model, cuts: Sequence[Cut], seen: Feed) -> dict[str, onnx.ValueInfoProto]:
+    """The type of every value that crosses a cut. Equal sizes get one name."""
+    infos = {info.name: info for info in model.graph.output_infos}
+    labels: dict[Dim, str] = {}
+
+    def declarable(dim: Dim) -> int | str:
+        if isinstance(dim, int):
+            return dim
+        is_symbol = dim.atom and dim.atom.kind == "symbol"
+        return dim.atom.name if dim.atom and is_symbol else labels.setdefault(dim, f"cut_size_{len(labels)}")
+
+    for value in (value for cut in cuts for value in cut.inputs if value.producer):
+        name, example = value.name or "", seen[value.name or ""]
+        if value.type.container:
+            infos[name] = helper.make_value_info(name, onnx.TypeProto.FromString(value.type.container))
+        elif isinstance(example, np.ndarray):
+            shape = [None] * example.ndim if value.type.shape is None else list(map(declarable, value.shape))
+            infos[name] = helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(example.dtype), shape)
+        else:
+            raise InputError(f"The type of {name!r} is not known, so the model cannot be cut there.")
+    return infos
+
+
+def write(source: Path, cut: Cut, infos: Mapping[str, onnx.ValueInfoProto], destination: Path) -> None:
+    """Save what computes a cut's outputs from its inputs."""
+    model = load(source)
+    graph = model.graph
+    defined = (*graph.inputs, *graph.initializers, *(value for node in graph.nodes for value in node.outputs))
+    by_name = {value.name: value for value in defined}
+    graph.set_outputs([by_name[name] for name in names(cut.outputs)], [infos[name] for name in names(cut.outputs)])
+    graph.inputs = []
+    for name in names(cut.inputs):
+        if (value := by_name[name]).producer:
+            graph.replace(value, value := Value(name))
+            value.info = infos[name]
+        graph.inputs.append(value)
+    needed: dict[Node, None] = {}
+    pending = list(graph.outputs)
+    while pending:
+        if (node := pending.pop().producer) and node not in needed:
+            needed[node] = None
+            pending += node.operands()
+    for node in [node for node in graph.nodes if node not in needed]:
+        graph.remove(node)
+    graph.initializers = {value: None for value in graph.initializers if value.uses}
+    save(model, destination)
+
+
+def with_headroom(profile: Profile, cut: Cut) -> Profile:
+    """A size that depends on the data may be anything from 1 to several times the greatest that was seen."""
+    shapes = dict(profile.shapes)
+    for value in cut.inputs:
+        if value.producer and value.type.shape and (span := shapes.get(value.name or "")):
+            open_axes = [not is_resolved(dim) for dim in value.shape]
+            least = tuple(min(size, 1) if is_open else size for size, is_open in zip(span.min, open_axes, strict=True))
+            most = tuple(size * HEADROOM**is_open for size, is_open in zip(span.max, open_axes, strict=True))
+            shapes[value.name or ""] = Span(least, span.opt, most)
+    return Profile(shapes, profile.values)
