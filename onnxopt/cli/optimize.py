@@ -50,6 +50,9 @@ def _layout(text: str) -> tuple[str, tuple[int, ...]]:
     "--io-layout", "io_layouts", _layout, metavar="NAME:ORDER", help="An input's or output's order: nhwc or 0,2,3,1."
 )
 @tensorrt_options.precision
+@click.option("--tune", is_flag=True, help="Measure the optional rewrites in the real runtime, and keep the best.")
+@options.amount("--budget", metavar="SECONDS", help="How long to tune.  [default: 300]")
+@click.option("--choices", type=options.PATH, help="With --tune, save the choices here; without, replay them.")
 @click.option("--verify/--no-verify", default=True, help="Compare with the original in ONNX Runtime.  [default: on]")
 @click.option("--strict", is_flag=True, help="Exit 1 if the result is not verified or a pass was left out.")
 @options.tolerances

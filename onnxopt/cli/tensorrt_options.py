@@ -34,7 +34,7 @@ def _shapes(flag: str, name: str, which: str, *aliases: str) -> options.Decorato
     )
 
 
-precision = options.combine(
+inner_precision = options.combine(
     click.option(
         "--precision",
         type=click.Choice(("fp32", "fp16", "bf16")),
@@ -42,6 +42,9 @@ precision = options.combine(
         help="Write mixed precision into the graph. What would overflow stays in fp32.",
     ),
     options.amount("--max-error", help="Keep enough nodes in fp32 for this error, relative to each output's scale."),
+)
+precision = options.combine(
+    inner_precision,
     click.option("--convert-io", is_flag=True, help="Give the fp32 inputs and outputs the 16-bit type too."),
 )
 dim_ranges = options.named_values(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from onnxopt.report import precision
 from onnxopt.report.text import byte_size, plain, plural, sizes, table
 from onnxopt.workflows.optimize import OptimizeResult
+from onnxopt.workflows.tune import Change, Tuning
 
 _MAX_OPERATORS = 15
 
@@ -13,6 +14,8 @@ def render(result: OptimizeResult) -> str:
     parts = [_before_and_after(result)]
     if result.passes:
         parts.append(table(["Pass", "Rewrites"], [(p.name, f"{p.rewrites:,}") for p in result.passes]))
+    if result.tuning:
+        parts.append(_tuning(result.tuning))
     if result.precision:
         parts.append(precision.render(result.precision))
     saved = f"Saved {plain(result.output)} for the target {result.target} in {result.seconds:.1f} s."
@@ -39,6 +42,26 @@ def _before_and_after(result: OptimizeResult) -> str:
 
 def _counts(label: str, before: int, after: int) -> tuple[str, ...]:
     return label, f"{before:,}", f"{after:,}", f"{after - before:+,}" if after != before else ""
+
+
+def _tuning(tuning: Tuning) -> str:
+    rows = [("untuned, against the input", *_gains(tuning.untuned))]
+    rows += [(f"{trial.choice} {trial.family}", *_gains(trial.change)) for trial in tuning.trials]
+    lines = [table(["Tuning", "Speedup", "Kernels saved", "Traffic saved", "Verdict"], rows)]
+    if tuning.stopped:
+        lines.append(f"Stopped by the {tuning.stopped}, with the best so far.")
+    if tuning.reverted:
+        lines.append("Nothing measured as well as the input, so no pass was run.")
+    return "\n".join(lines)
+
+
+def _gains(change: Change) -> tuple[object, ...]:
+    return (
+        "" if change.speedup is None else f"{change.speedup:.2f}×",
+        "" if change.kernels is None else change.kernels,
+        "" if change.activation_bytes is None else byte_size(change.activation_bytes),
+        change.verdict,
+    )
 
 
 def _verdict(result: OptimizeResult) -> str:

@@ -172,14 +172,18 @@ def _random(spec: InputSpec, shape: Sequence[int], length: int, rng: np.random.G
     return np.asarray(values).astype(spec.dtype, copy=False)
 
 
-def candidate_sizes(specs: Sequence[InputSpec], fixed: Sizes) -> Iterator[dict[str, int]]:
-    """Sizes for every symbol, the likeliest to work first. Only a run can tell which the model accepts."""
+def candidate_sizes(specs: Sequence[InputSpec], fixed: Sizes, typical: bool = False) -> Iterator[dict[str, int]]:
+    """Sizes for every symbol, the likeliest to work first. Only a run can tell which the model accepts.
+
+    Small sizes are quick to verify with, and `typical` ones are what to time.
+    """
     free = [symbol for symbol in symbols_of(specs) if symbol not in fixed]
     leading = {spec.shape[0] for spec in specs if spec.shape and len(spec.shape) > 1}
     batches = dict.fromkeys((s for s in free if s in leading or "batch" in s.lower()), 1)
     lengths = [symbol for symbol in free if symbol not in batches]
     is_image = any(len(spec.shape or ()) > 3 and {*(spec.shape or ())[-3:]} <= {*lengths, 1, 3} for spec in specs)
-    ladder = _IMAGE_LENGTHS if is_image else _SEQUENCE_LENGTHS
+    ladder: tuple[int, ...] = _IMAGE_LENGTHS if is_image else _SEQUENCE_LENGTHS
+    ladder = (224 if is_image else 128, *ladder) if typical else ladder
     uniform = ({**fixed, **batches, **dict.fromkeys(lengths, size)} for size in (*ladder, 1))
     one_apart = (
         {**fixed, **batches, **dict.fromkeys(lengths, size), symbol: other}

@@ -49,6 +49,9 @@ class OrtRunner(Runner):
         custom_op_libs: Sequence[str | os.PathLike[str]] = (),
         profile_to: Path | None = None,
     ) -> None:
+        self._twin = functools.partial(
+            OrtRunner, model, optimize=optimize, threads=threads, cuda=cuda, custom_op_libs=custom_op_libs
+        )
         ort = library()
         if cuda and _CUDA not in ort.get_available_providers():
             raise BackendUnavailableError(_NO_CUDA)
@@ -88,9 +91,18 @@ class OrtRunner(Runner):
         """From another thread: make the current run and all later ones fail."""
         self._run_options.terminate = True
 
-    def end_profiling(self) -> list[dict[str, Any]]:
-        events: list[dict[str, Any]] = json.loads(Path(self._session.end_profiling()).read_bytes(), strict=False)
-        return events
+    def profile(self, feed: Feed, runs: int = 5) -> list[tuple[str, str, float]]:
+        with tempfile.TemporaryDirectory() as folder, self._twin(profile_to=Path(folder, "profile")) as twin:
+            timer = twin.timer(feed)
+            for _ in range(runs):
+                timer()
+            events = json.loads(Path(twin._session.end_profiling()).read_bytes(), strict=False)
+        warm = min(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
+        totals: dict[tuple[str, str], float] = collections.defaultdict(float)
+        for event in events:
+            if event["name"].endswith("_kernel_time") and event["ts"] >= warm:
+                totals[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]] += event["dur"] / 1e6
+        return sorted(((name, op, total / runs) for (name, op), total in totals.items()), key=lambda layer: -layer[2])
 
     def close(self) -> None:
         self._session = None
@@ -118,16 +130,6 @@ def evaluate(model: onnx.ModelProto) -> list[NDArray[Any]] | None:
     return outputs if all(hasattr(output, "dtype") for output in outputs) else None
 
 
-def profile(model: Path, feed: Feed, runs: int = 5, **options: Any) -> list[tuple[str, str, float]]:
-    """The name, operator and seconds per run of each node that the runtime executes, costliest first."""
-    with tempfile.TemporaryDirectory() as folder, OrtRunner(model, profile_to=Path(folder, "p"), **options) as runner:
-        timer = runner.timer(feed)
-        for _ in range(runs):
-            timer()
-        events = runner.end_profiling()
-    warm = min(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
-    seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
-    for event in events:
-        if event["name"].endswith("_kernel_time") and event["ts"] >= warm:
-            seconds[event["name"].removesuffix("_kernel_time"), event["args"]["op_name"]] += event["dur"] / runs / 1e6
-    return sorted(((name, op, time) for (name, op), time in seconds.items()), key=lambda layer: -layer[2])
+def require_cuda(probe: bytes) -> None:
+    """Raise BackendUnavailableError unless this small model loads on a GPU."""
+    OrtRunner(probe, cuda=True).close()

@@ -34,6 +34,8 @@ class Recipe:
     vary: bool = True
     """Whether to add a feed of another size, where all others have one size and the model is dynamic."""
     custom_op_libs: Sequence[Path] = ()
+    typical: bool = False
+    """Whether sizes that are left open should be realistic rather than small."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def record(model: Path, recipe: Recipe) -> Recording:
             cases.append(Case(feed, runner.run(feed), feeds.sizes_of(recipe.specs, feed), generated=False))
         like = recipe.given[0] if recipe.given else None
         if not cases:
-            cases.append(_search(runner, recipe, feeds.candidate_sizes(recipe.specs, recipe.sizes), seed=0))
+            candidates = feeds.candidate_sizes(recipe.specs, recipe.sizes, recipe.typical)
+            cases.append(_search(runner, recipe, candidates, seed=0))
         elif recipe.sizes and not any(recipe.sizes.items() <= case.sizes.items() for case in cases):
             cases.insert(0, _search(runner, recipe, iter([{**cases[0].sizes, **recipe.sizes}]), 0, like))
         first = cases[0]

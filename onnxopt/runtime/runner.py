@@ -48,6 +48,10 @@ class Runner(abc.ABC):
         self.execute(feed)
         return Lap(time.perf_counter() - start)
 
+    def profile(self, feed: Feed, runs: int = 5) -> list[tuple[str, str, float]]:
+        """The name, operator and seconds per run of each layer, costliest first, where the backend can tell."""
+        return []
+
     def run(self, feed: Feed) -> Outputs:
         """Run on arrays with any strides, and return contiguous ones."""
         return contiguous(self.execute(contiguous(feed)))

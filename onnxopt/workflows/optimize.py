@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -14,10 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from onnxopt import graph
-from onnxopt.errors import InputError, OnnxoptError
+from onnxopt.errors import InputError
 from onnxopt.passes import pipeline
 from onnxopt.passes.catalog import PASSES
-from onnxopt.runtime import ort
 from onnxopt.runtime.comparison import Tolerance
 from onnxopt.runtime.feed_files import Inputs, read_feeds
 from onnxopt.runtime.feeds import check_feed, resolve_sizes, sizes_of, symbols_of
@@ -25,12 +23,15 @@ from onnxopt.runtime.interface import input_specs, precision_of
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recipe, ort_child
 from onnxopt.workflows import precision as mixed
-from onnxopt.workflows.interface import Changes, declare_output_sizes, fix_sizes
-from onnxopt.workflows.plugins import Plugin, apply_plugin, load_plugin
-from onnxopt.workflows.recovery import DroppedPass, PassError, without_faults
-from onnxopt.workflows.sources import ModelLike, Source, source_of
+from onnxopt.workflows.choices import load_choices, save_choices
+from onnxopt.workflows.interface import Changes, fix_sizes
+from onnxopt.workflows.job import Job
+from onnxopt.workflows.plugins import load_plugin
+from onnxopt.workflows.recovery import DroppedPass
+from onnxopt.workflows.sources import ModelLike, source_of
 from onnxopt.workflows.summary import Summary, summarize
-from onnxopt.workflows.verification import MismatchError, Verification, Verifier
+from onnxopt.workflows.tune import Tuning, search
+from onnxopt.workflows.verification import Verification, Verifier
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class OptimizeResult:
     after: Summary
     passes: tuple[PassReport, ...]
     dropped: tuple[DroppedPass, ...]
+    tuning: Tuning | None
     verification: Verification
     """Of the passes, which are exact. What a lower precision then costs is in `precision`."""
     precision: mixed.Conversion | None
@@ -89,6 +91,9 @@ def optimize(
     precision: str = "fp32",
     max_error: float | None = None,
     convert_io: bool = False,
+    tune: bool = False,
+    budget: float = 300.0,
+    choices: str | os.PathLike[str] | None = None,
     verify: bool = True,
     recover: bool = True,
     rtol: float | None = None,
@@ -109,24 +114,28 @@ def optimize(
     before = summarize(original)
     changes = Changes(freeze_defaults, set_inputs or {}, outputs, io_layouts or {})
     changes, recipe, sizes = prepare(original, changes, inputs, shapes or {}, dims or {}, fix_shapes)
-    _require_usable(destination, custom_op_libs)
     recipe = dataclasses.replace(recipe, custom_op_libs=[Path(path) for path in custom_op_libs])
-    with contextlib.ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxopt-")))
-        job = _Job(source, changes, opset, [load_plugin(plugin) for plugin in plugins], [original], progress)
-        plan = dataclasses.replace(plan, sizes=sizes)
-        if verify:
-            if (reference := source.path) is None or changes:
-                graph.save(original, reference := scratch / "original.onnx")
-            job.verifier = Verifier(stack.enter_context(ort_child()), reference, recipe, progress)
-            job.tolerance = Tolerance(rtol, atol, precision_of(original))
-        names = [*(plugin.name for plugin in job.plugins), *filter(plan.selects, PASSES)]
-        trial = functools.partial(job.attempt, plan, scratch / "trial.onnx" if verify else None)
-        final = functools.partial(job.attempt, plan, destination) if destination and not request else trial
-        (optimized, outcome, verification), dropped = (
-            without_faults(names, final, trial) if recover else (final(names), [])
-        )
-    warnings = [f"The pass {d.name!r} was left out, because with it {d.reason.rstrip('.')}." for d in dropped]
+    _require_usable([destination, choices if tune else None], recipe.custom_op_libs)
+    plan = load_choices(Path(choices), plan) if choices and not tune else dataclasses.replace(plan, sizes=sizes)
+    tuning: Tuning | None = None
+    warnings: list[str] = []
+    with ort_child() as child, tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch:
+        job = Job(source, changes, opset, list(map(load_plugin, plugins)), [original], Path(scratch), progress)
+        reference = source.path if source.path and not changes else job.scratch / "original.onnx"
+        if (verify or tune) and reference != source.path:
+            graph.save(original, reference)
+        job.tolerance = Tolerance(rtol, atol, precision_of(original) if verify else "fp32")
+        if tune:
+            from onnxopt.workflows.judge import open_judge  # it brings TensorRT's adapter along
+
+            with open_judge(job.scratch, reference, recipe, target, warnings, progress) as judge:
+                plan, tuning = search(job.rewrite, judge, reference, plan, budget, job.scratch, progress)
+        job.verifier = Verifier(child, reference, recipe, progress) if verify else None
+        (optimized, outcome, verification), dropped = job.run(plan, None if request else destination, recover)
+    if tune and choices:
+        faulty = (d.name for d in dropped if d.name in PASSES)
+        save_choices(dataclasses.replace(plan, skip=(*plan.skip, *faulty)), Path(choices))
+    warnings += [f"The pass {d.name!r} was left out, because with it {d.reason.rstrip('.')}." for d in dropped]
     warnings += [f"Not verified: {verification.reason}"] * bool(verify and verification.reason)
     conversion = mixed.convert(optimized, request, recipe, warnings, progress) if request else None
     if conversion and destination:
@@ -134,7 +143,8 @@ def optimize(
     result = OptimizeResult(
         input=source.path,
         output=destination,
-        target=target,
+        target=plan.target,
+        tuning=tuning,
         before=before,
         after=summarize(optimized),
         passes=_pass_reports(outcome),
@@ -173,68 +183,14 @@ def prepare(
     return dataclasses.replace(changes, fixed_sizes=sizes), Recipe(specs, [check_feed(specs, f) for f in feeds]), sizes
 
 
-def _require_usable(output: Path | None, libraries: Sequence[str | os.PathLike[str]]) -> None:
+def _require_usable(outputs: Sequence[str | os.PathLike[str] | None], libraries: Sequence[Path]) -> None:
     """Fail before the work rather than after it."""
-    if output and not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
-        raise InputError(f"Cannot write {output}: its folder is missing or read-only. Choose another place.")
+    for output in map(Path, filter(None, outputs)):
+        if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
+            raise InputError(f"Cannot write {output}: its folder is missing or read-only. Choose another place.")
     for library in libraries:
-        if not Path(library).is_file():
+        if not library.is_file():
             raise InputError(f"The operator library {library} does not exist. Check the path.")
-
-
-@dataclass
-class _Job:
-    """Optimizes one model, as often as tuning or the search for a fault needs."""
-
-    source: Source
-    changes: Changes
-    opset: int | None
-    plugins: Sequence[Plugin]
-    unused: list[graph.Model]
-    """A copy with the changes made, which saves the first attempt from reading the model again."""
-    progress: Progress | None
-    verifier: Verifier | None = None
-    tolerance: Tolerance = field(default_factory=Tolerance)
-
-    def rewrite(self, plan: pipeline.Plan, names: Sequence[str]) -> tuple[graph.Model, pipeline.Outcome]:
-        """The model after those of the plugins and of the plan's passes that are named."""
-        model = self.unused.pop() if self.unused else self.changes.apply(self.source.open())
-        if self.opset is not None:
-            from onnxopt.workflows.opset import convert
-
-            model = convert(model, self.opset)
-        plugins = [plugin for plugin in self.plugins if plugin.name in names]
-        model = functools.reduce(apply_plugin, plugins, model)
-        plan = dataclasses.replace(plan, skip=(*plan.skip, *(name for name in PASSES if name not in names)))
-        try:
-            outcome = pipeline.run(model, plan, ort.evaluate, self.progress)
-        except (OnnxoptError, MemoryError):
-            raise
-        except Exception as error:
-            raise PassError(f"onnxopt fails with {type(error).__name__}: {error}") from error
-        outcome.rewrites.update(plugin.name for plugin in plugins)
-        if self.changes.fixed_sizes:
-            declare_output_sizes(model.graph)
-        return model, outcome
-
-    def attempt(
-        self, plan: pipeline.Plan, path: Path | None, names: Sequence[str]
-    ) -> tuple[graph.Model, pipeline.Outcome, Verification]:
-        """Rewrite and save. A wrong result raises PassError, and replaces no file."""
-        model, outcome = self.rewrite(plan, names)
-        verification = Verification("verification was turned off.")
-
-        def check(staged: Path) -> None:
-            nonlocal verification
-            if self.verifier:
-                verification = self.verifier.check(staged, self.tolerance)
-
-        try:
-            if path:
-                graph.save(model, path, check=check)
-        except MismatchError as error:
-            raise PassError(str(error), list(outcome.rewrites)) from error
-        return model, outcome, verification
 
 
 def _pass_reports(outcome: pipeline.Outcome) -> tuple[PassReport, ...]:

@@ -1,0 +1,48 @@
+"""onnxopt bench"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxopt.cli import options, tensorrt_options
+from onnxopt.cli.console import Console, command
+from onnxopt.runtime.sizes import parse_dim
+
+
+@command
+@click.argument("models", nargs=-1, required=True, type=options.PATH)
+@click.option(
+    "--backend",
+    "backends",
+    multiple=True,
+    type=click.Choice(["ort-cpu", "ort-cuda", "tensorrt"]),
+    help="Repeatable.  [default: all that work here]",
+)
+@options.inputs
+@options.shapes
+@options.named_values("--dim", "dims", parse_dim, metavar="NAME=SIZE,...", help="Sizes of a dimension, each timed.")
+@options.target
+@options.pass_selection
+@tensorrt_options.inner_precision
+@click.option("--threads", type=click.IntRange(0, 1024), default=1, help="On the CPU; 0 for all cores.  [default: 1]")
+@options.amount("--seconds", default=3.0, show_default=True, help="How long to time each backend at each size.")
+@click.option("--profile", is_flag=True, help="List the costliest layers.")
+@click.option("--cuda-graph", is_flag=True, help="Time TensorRT's compute as one captured CUDA graph.")
+@options.tolerances
+@options.custom_op_libs
+@tensorrt_options.engine
+def bench(console: Console, models: tuple[Path, ...], **arguments: Any) -> int:
+    """Time MODELS against the first, or one against its optimized form.
+
+    All get the same inputs and take turns, and their outputs are compared with the first model's.
+    """
+    from onnxopt.report.bench import render
+    from onnxopt.workflows.bench import bench
+
+    result = bench(models, progress=console.progress, **options.given(arguments))
+    console.warn(result.warnings)
+    console.show(result, render)
+    return 0 if any(row.latency for row in result.rows) else 1

@@ -1,0 +1,43 @@
+"""Small models and a command-line runner for the tests of runtimes, workflows and commands."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+from click.testing import CliRunner
+from onnx import numpy_helper
+
+from onnxopt.cli import main
+from onnxopt.runtime.ort import OrtRunner
+
+MODELS = Path(__file__).parent.parent / "models"
+AFFINE = "g (float[n, 3] x) => (float[n, 3] y) <float[3] w = {1, 2, 3}> { t = Mul (x, w) y = Add (t, w) }"
+
+
+def parse(text, opset=18, ir_version=9, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: {ir_version}, opset_import: ["" : {opset}, "my" : 1]> {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in weights.items())
+    return model
+
+
+def write(path, text=AFFINE, **settings):
+    onnx.save(parse(text, **settings), path)
+    return path
+
+
+def run(model, **feed):
+    with OrtRunner(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model) as runner:
+        return list(runner.run(feed).values())
+
+
+def normal(*shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def declared_shape(info):
+    return [dim.dim_param or dim.dim_value for dim in info.type.tensor_type.shape.dim]
+
+
+def cli(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)

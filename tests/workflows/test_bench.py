@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+import onnxopt
+from onnxopt.report.bench import render
+from onnxopt.runtime.tensorrt.edition import find_gpu
+from onnxopt.workflows import bench
+from tests.examples import AFFINE, MODELS, cli, write
+from tests.runtime import faults
+
+QUICK = {"backends": ["ort-cpu"], "seconds": 0}
+without_gpu = pytest.mark.skipif(not isinstance(find_gpu(), str), reason="there is a GPU")
+
+
+def test_one_model_meets_its_optimized_form_at_each_size_of_a_sweep(tmp_path):
+    arguments = "--backend", "ort-cpu", "--seconds", 0, "--dim", "n=1,8", "--profile", "--threads", 2, "--json"
+    report = json.loads(cli("bench", path := write(tmp_path / "m.onnx"), *arguments).stdout)
+    rows = report["rows"]
+    assert [(row["model"], row["sizes"]["n"]) for row in rows] == [
+        (m, n) for n in (1, 8) for m in (str(path), "optimized")
+    ]
+    assert all(
+        row["agrees"] and row["layers"] and row["latency"]["median_ms"] <= row["latency"]["p99_ms"] for row in rows
+    )
+    assert rows[0]["speedup"] is None and rows[1]["speedup"]["low"] <= rows[1]["speedup"]["high"]
+    assert report["threads"] == 2 and report["environment"]["onnxruntime"]
+
+
+def test_several_models_are_compared_with_the_first(tmp_path):
+    texts = [AFFINE, AFFINE.replace("Add", "Sub"), AFFINE.replace("Add", "my.Op"), AFFINE.replace("n, 3] x", "n, 1] x")]
+    result = onnxopt.bench([write(tmp_path / f"{i}.onnx", text) for i, text in enumerate(texts)], **QUICK)
+    assert [row.agrees for row in result.rows] == [True, False, None, None]
+    assert result.rows[1].outputs[0].max_abs == pytest.approx(6) and "'y' differs" in result.warnings[0]
+    assert "my:Op" in result.rows[2].problem and "invalid dimensions" in result.rows[3].problem
+    assert "DIFFER" in render(result) and "not run" in render(result)
+
+
+def test_random_outputs_are_timed_but_not_compared(tmp_path):
+    path = write(tmp_path / "m.onnx", "g (float[4] x) => (float[4] y) { y = RandomNormalLike (x) }")
+    result = onnxopt.bench([path, path], **QUICK)
+    assert all(row.latency and row.agrees is None for row in result.rows) and "is random" in result.warnings[0]
+
+
+def test_a_crash_is_that_backends_problem(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "contest", faults.crash)
+    result = cli("bench", path := write(tmp_path / "m.onnx"), path, "--backend", "ort-cpu")
+    assert result.exit_code == 1 and "ONNX Runtime crashed" in result.stdout
+
+
+@without_gpu
+def test_without_a_gpu_the_rows_say_why_and_count_kernels():
+    pytest.importorskip("tensorrt_rtx")
+    rows = {row.backend: row for row in onnxopt.bench(MODELS / "lstm_cell.onnx", seconds=0).rows}
+    assert rows["ort-cpu"].latency and not rows["ort-cuda"].latency and not rows["tensorrt"].latency
+    assert "cannot use CUDA" in rows["ort-cuda"].problem and "no NVIDIA GPU" in rows["tensorrt"].problem
+    assert rows["tensorrt"].kernels > 0
+
+
+@without_gpu
+@pytest.mark.parametrize(("backend", "advice"), [("ort-cuda", "NVIDIA GPU"), ("tensorrt", "build")])
+def test_a_named_backend_that_is_missing_exits_3(backend, advice):
+    result = cli("bench", MODELS / "lstm_cell.onnx", "--backend", backend)
+    assert result.exit_code == 3 and advice in result.stderr
+
+
+@pytest.mark.parametrize("flags", ["none.onnx", "--dim n=", "--dim size=1", f"{MODELS}/attention.onnx --skip dce"])
+def test_bad_usage_exits_2(flags):
+    assert cli("bench", MODELS / "lstm_cell.onnx", *flags.rsplit(" ", 2)).exit_code == 2

@@ -1,0 +1,169 @@
+import json
+
+import numpy as np
+import onnx
+import onnx_graphsurgeon as gs
+import onnx_ir
+import pytest
+
+import onnxopt
+from onnxopt.graph import Tensor
+from onnxopt.passes import pipeline
+from onnxopt.passes.catalog import PASSES, Entry
+from onnxopt.runtime import recording
+from onnxopt.workflows import verification
+from tests.examples import AFFINE, MODELS, cli, normal, parse, run, write
+from tests.runtime import faults
+
+
+def change_a_weight(model):
+    weight = next(iter(model.graph.initializers))
+    weight.const = Tensor.of(weight.const.array() + 1)
+
+
+def assume_one_row(model):
+    model.graph.inputs[0].info = onnx.helper.make_tensor_value_info("x", 1, [1, 3])
+
+
+def raise_an_error(model):
+    raise IndexError("oops")
+
+
+@pytest.fixture
+def add_passes(monkeypatch):
+    """Put passes, each a function that edits the model, in place of the real ones."""
+
+    def add(**functions):
+        def run_them(model, plan, evaluate, progress):
+            outcome = pipeline.Outcome()
+            for name in filter(plan.selects, functions):
+                functions[name](model)
+                outcome.rewrites[name] += 1
+            return outcome
+
+        for name in functions:
+            monkeypatch.setitem(PASSES, name, Entry(""))
+        monkeypatch.setattr(pipeline, "run", run_them)
+
+    return add
+
+
+@pytest.mark.parametrize("name", ["attention", "conv_block", "lstm_cell"])
+def test_the_example_models_verify_at_two_sizes(name):
+    result = onnxopt.optimize(MODELS / f"{name}.onnx", recover=False)
+    assert result.verified and not result.warnings
+    assert [sizes["batch"] for sizes in result.verification.sizes] == [1, 2]
+    onnx.checker.check_model(result.model, full_check=True)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [(lambda m: m, lambda m: m), (onnx_ir.from_proto, onnx_ir.to_proto), (gs.import_onnx, gs.export_onnx)],
+)
+def test_each_kind_of_model_comes_back_as_that_kind_and_stays_unchanged(wrap, unwrap):
+    given = wrap(parse(AFFINE))
+    before = unwrap(given).SerializeToString()
+    result = onnxopt.optimize(given, dims={"n": 1}, fix_shapes=True, verify=False)
+    assert type(result.model) is type(given) and unwrap(given).SerializeToString() == before
+    assert run(unwrap(result.model), x=np.ones((1, 3), "f"))[0].tolist() == [[2, 4, 6]]
+
+
+def test_an_onnx_ir_model_with_external_data(tmp_path):
+    model = parse("g (float[2, 64] x) => (float[2, 64] y) { y = MatMul (x, w) }", w=normal(64, 64))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="m.bin")
+    result = onnxopt.optimize(onnx_ir.load(tmp_path / "m.onnx"), verify=False)
+    (y,) = run(onnx_ir.to_proto(result.model), x=normal(2, 64))
+    np.testing.assert_allclose(y, normal(2, 64) @ normal(64, 64), atol=1e-4)
+
+
+def test_what_is_not_a_model():
+    with pytest.raises(onnxopt.InputError, match="bytes is not a model"):
+        onnxopt.optimize(b"")
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [(change_a_weight, "the output 'y' differs"), (assume_one_row, "cannot be run"), (raise_an_error, "IndexError")],
+)
+def test_the_pass_at_fault_is_left_out(tmp_path, add_passes, fault, reason):
+    add_passes(first=id, faulty=fault, last=id)
+    result = onnxopt.optimize(write(tmp_path / "m.onnx"), tmp_path / "out.onnx")
+    assert [d.name for d in result.dropped] == ["faulty"] and reason in result.warnings[0]
+    assert [p.name for p in result.passes] == ["first", "last"] and result.verified
+    assert run(tmp_path / "out.onnx", x=np.ones((2, 3), "f"))[0].tolist() == [[2, 4, 6]] * 2
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", "out.onnx"]
+
+
+def test_two_faulty_passes_and_strict(tmp_path, add_passes):
+    add_passes(bad=change_a_weight, good=id, worse=change_a_weight)
+    result = cli("optimize", write(tmp_path / "m.onnx"), "--strict", "--json")
+    report = json.loads(result.stdout)
+    assert (result.exit_code, report["verified"]) == (1, True)
+    assert [d["name"] for d in report["dropped"]] == ["bad", "worse"] and "'worse' was left out" in result.stderr
+
+
+def test_a_wrong_model_never_replaces_the_output(tmp_path, add_passes):
+    add_passes(faulty=change_a_weight)
+    before = (path := write(tmp_path / "m.onnx")).read_bytes()
+    with pytest.raises(onnxopt.OnnxoptError, match="differs"):
+        onnxopt.optimize(path, path, recover=False)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+    assert onnxopt.optimize(path, recover=False, atol=100).verified
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("y = my.Op (x)", "cannot be run"),
+        ("y = RandomNormalLike (x)", "differs from itself"),
+        ("y = Sub (x, x)", "all but zero"),
+    ],
+)
+def test_not_verified_is_saved_with_the_reason(tmp_path, body, reason):
+    path = write(tmp_path / "m.onnx", f"g (float[4] x) => (float[4] y) {{ {body} }}")
+    result = cli("optimize", path)
+    assert result.exit_code == 0 and "not verified" in result.stdout and reason in result.stdout
+    assert (tmp_path / "m.opt.onnx").exists()
+
+
+def test_strict_fails_what_is_not_verified(tmp_path):
+    assert cli("optimize", write(tmp_path / "m.onnx"), "--strict", "--no-verify").exit_code == 1
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(faults.crash, "crashed"), (faults.hang, "hung")])
+def test_a_runtime_that_fails_on_the_original(monkeypatch, fault, reason):
+    monkeypatch.setattr(recording, "HANG_SECONDS", 0.3 if fault is faults.hang else 600)
+    monkeypatch.setattr(verification, "record", fault)
+    result = onnxopt.optimize(parse(AFFINE))
+    assert not result.verified and f"ONNX Runtime {reason}" in result.verification.reason
+
+
+def test_a_runtime_that_crashes_on_every_result(tmp_path, monkeypatch):
+    monkeypatch.setattr(verification, "replay", faults.crash)
+    with pytest.raises(onnxopt.OnnxoptError, match=r"Nothing was saved.*crashed"):
+        onnxopt.optimize(parse(AFFINE), tmp_path / "out.onnx", passes=[])
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_input_with_a_default_is_verified_both_ways(add_passes):
+    def freeze_wrongly(model):
+        w = model.graph.inputs[1]
+        model.graph.replace(w, type(w)("frozen", w.default))
+
+    add_passes(faulty=freeze_wrongly)
+    model = parse("g (float[3] x, float[3] w = {1, 2, 3}) => (float[3] y) { y = Mul (x, w) }")
+    assert [d.name for d in onnxopt.optimize(model).dropped] == ["faulty"]
+
+
+def test_external_data_is_verified_in_place(tmp_path):
+    model = parse("g (float[n, 64] x) => (float[n, 64] y) { y = MatMul (x, w) }", w=normal(64, 64))
+    onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=True, location="m.onnx.data")
+    assert onnxopt.optimize(path, path).verified
+    np.testing.assert_allclose(run(path, x=normal(1, 64))[0], normal(1, 64) @ normal(64, 64), atol=1e-4)
+
+
+def test_sequences_strings_and_maps_verify():
+    model = parse("""g (seq(float[2]) s, string[2] t, float[1, 2] p) => (seq(float[2]) a, string[2] b, seq(map(int64, float)) c)
+    { a = Identity (s) b = Identity (t) c = ai.onnx.ml.ZipMap <classlabels_int64s = [4, 5]> (p) }""")  # noqa: E501
+    model.opset_import.add(domain="ai.onnx.ml", version=3)
+    assert onnxopt.optimize(model, recover=False).verification.reason == ""
