@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -122,4 +123,5 @@ def _process_settings() -> Iterator[None]:
             restore.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         restore.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(500_000, 20, 20)
+        atexit.register(gc.freeze)  # nor is there any use in taking it apart at the end
         yield
