@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 
 if TYPE_CHECKING:
+    from onnxopt.ops.custom import TensorType as TensorType
+    from onnxopt.ops.custom import shape_function as shape_function
     from onnxopt.runtime.tensorrt.options import EngineOptions as EngineOptions
     from onnxopt.workflows.bench import BenchResult as BenchResult
     from onnxopt.workflows.bench import bench as bench
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from onnxopt.workflows.partition import partition as partition
 
 _EXPORTS = {
+    "onnxopt.ops.custom": ("shape_function", "TensorType"),
     "onnxopt.workflows.check": ("check", "CheckResult"),
     "onnxopt.runtime.tensorrt.options": ("EngineOptions",),
     "onnxopt.workflows.bench": ("bench", "BenchResult"),

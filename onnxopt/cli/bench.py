@@ -7,13 +7,13 @@ from typing import Any
 
 import click
 
-from onnxopt.cli import options, tensorrt_options
+from onnxopt.cli import options, reports, tensorrt_options
 from onnxopt.cli.console import Console, command
 from onnxopt.runtime.sizes import parse_dim
 
 
 @command
-@click.argument("models", nargs=-1, required=True, type=options.PATH)
+@click.argument("models", nargs=-1, type=options.PATH)
 @click.option(
     "--backend",
     "backends",
@@ -34,15 +34,20 @@ from onnxopt.runtime.sizes import parse_dim
 @options.tolerances
 @options.custom_op_libs
 @tensorrt_options.engine
-def bench(console: Console, models: tuple[Path, ...], **arguments: Any) -> int:
+@reports.html
+def bench(console: Console, models: tuple[Path, ...], report: Path | None, **arguments: Any) -> int:
     """Time MODELS against the first, or one against its optimized form.
 
-    All get the same inputs and take turns, and their outputs are compared with the first model's.
+    All get the same inputs and take turns, and their outputs are compared with the first model's. With no
+    model, those of 'onnxopt check' are each timed against their optimized form.
     """
     from onnxopt.report.bench import render
     from onnxopt.workflows.bench import bench
+    from onnxopt.workflows.check.benchmark import bench_configured
 
-    result = bench(models, progress=console.progress, **options.given(arguments))
+    given = options.given({**arguments, "progress": console.progress})
+    result = bench(models, **given) if models else bench_configured(**given)
+    reports.write_bench(report, result)
     console.warn(result.warnings)
     console.show(result, render)
     return 0 if any(row.latency for row in result.rows) else 1

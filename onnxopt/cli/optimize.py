@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from onnxopt.cli import options, tensorrt_options
+from onnxopt.cli import options, reports, tensorrt_options
 from onnxopt.cli.console import Console, command
 from onnxopt.errors import InputError
 from onnxopt.passes.catalog import PASSES
@@ -57,13 +57,17 @@ def _layout(text: str) -> tuple[str, tuple[int, ...]]:
 @click.option("--strict", is_flag=True, help="Exit 1 if the result is not verified or a pass was left out.")
 @options.tolerances
 @options.custom_op_libs
-def optimize(console: Console, model: Path, output: Path | None, strict: bool, **arguments: Any) -> int:
+@reports.html
+def optimize(
+    console: Console, model: Path, output: Path | None, strict: bool, report: Path | None, **arguments: Any
+) -> int:
     """Rewrite MODEL, verify the result and save it."""
     from onnxopt.report.optimize import render
     from onnxopt.workflows.optimize import optimize
 
     output = output or model.parent / f"{model.name.removesuffix('.onnx')}.opt.onnx"
     result = optimize(model, output, progress=console.progress, **options.given(arguments))
+    reports.write_optimize(report, result, arguments, console.progress)
     console.warn(result.warnings)
     console.show(result, render)
     return int(strict and (bool(result.dropped) or not result.verified))

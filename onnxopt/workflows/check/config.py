@@ -16,6 +16,7 @@ from onnxopt.workflows.check import settings
 from onnxopt.workflows.check.document import Document
 
 FILE_NAME = "onnxopt.toml"
+_REPEATED = ("plugin", "set-input", "io-layout", "custom-op-lib", "shape", "dim")  # flags whose arguments are plurals
 _NEW_FILE = f"""\
 # The models that 'onnxopt check' guards. Commit this file and the goldens folder.
 version = {settings.FORMAT}
@@ -33,9 +34,16 @@ class Entry:
     root: Path
     settings: Mapping[str, Any]
 
-    @property
-    def inputs(self) -> list[Path]:
-        return [locate(self.root, written) for written in self.settings.get("inputs", ())]
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments for `onnxopt.optimize`."""
+        given = {key: value for key, value in self.settings.items() if key in settings.OPTIMIZE}
+        for key in given.keys() & {"inputs", "custom-op-lib"}:
+            given[key] = [locate(self.root, written) for written in given[key]]
+        if "choices" in given:
+            given["choices"] = locate(self.root, given["choices"])
+        if "plugin" in given:
+            given["plugin"] = [str(self.root / written) for written in given["plugin"]]
+        return {key.replace("-", "_") + "s" * (key in _REPEATED): value for key, value in given.items()}
 
 
 @dataclass(frozen=True)
@@ -71,8 +79,6 @@ def load(path: str | os.PathLike[str] | None = None, *, create: bool = False) ->
 
 def with_model(config: Config, model: Path, options: Mapping[str, Any]) -> Config:
     """The configuration with a model added, unless it is there with these options already. Nothing is saved."""
-    if not model.is_file():
-        raise InputError(f"{model} does not exist. Check the path.")
     document = config.document
     root = document.path.parent
     table = {"path": _relative(model, root), **options}
@@ -90,7 +96,7 @@ def with_model(config: Config, model: Path, options: Mapping[str, Any]) -> Confi
 
 def of(config: Config, model: Path) -> list[Entry]:
     """The entries for one file."""
-    return [entry for entry in config.entries if entry.path.is_file() and entry.path.samefile(model)]
+    return [entry for entry in config.entries if os.path.realpath(entry.path) == os.path.realpath(model)]
 
 
 def locate(root: Path, written: str) -> Path:

@@ -10,6 +10,7 @@ import hashlib
 import io
 import json
 import math
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ class Case:
     """One run of the original model."""
 
     inputs: Mapping[str, Any]
-    outputs: Mapping[str, Any]
+    outputs: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Structure:
     figures: Mapping[str, int]
     tensorrt: str | None = None
     """The builder that gave TensorRT's figures; None if there was none."""
+    builds: bool = False
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Golden:
     structure: Structure
     cases: Sequence[Case]
     feeds: str = ""
-    """The settings that chose the inputs."""
+    """What the configuration asked of the inputs."""
 
 
 def write(golden: Golden, path: Path) -> None:
@@ -83,6 +85,8 @@ def write(golden: Golden, path: Path) -> None:
 
 
 def read(path: Path) -> Golden:
+    if not os.path.exists(path):
+        raise InputError(f"There is no golden at {path}. Record it with 'onnxopt check --update'.")
     try:
         document = json.loads(path.read_bytes())
         version = _typed(document["format"], int)
@@ -107,6 +111,7 @@ def read(path: Path) -> Golden:
             operators=_table(document["operators"], int),
             figures=_table(document["figures"], int),
             tensorrt=None if document["tensorrt"] is None else _typed(document["tensorrt"], str),
+            builds=_typed(document["builds"], bool),
         )
         return Golden(structure, cases, _typed(document["feeds"], str))
     except OSError as error:
@@ -116,15 +121,25 @@ def read(path: Path) -> Golden:
         raise InputError(f"The golden {path} is damaged: {cause}. {_REMEDY}") from error
 
 
+def digest(feeds: Sequence[Mapping[str, Any]]) -> str:
+    """A short name for the content of some feeds."""
+    data = io.BytesIO()
+    for feed in feeds:
+        for name in sorted(feed):
+            description = json.dumps(_encode(feed[name], data))
+            data.write(re.sub(r', "summary": "[^"]*"', "", description).encode())  # a mean varies with the processor
+    return hashlib.sha256(data.getbuffer()).hexdigest()[:12]
+
+
 def _data_file(path: Path, checksum: str) -> Path:
     return path.with_suffix(f".{checksum[:12]}.bin")
 
 
 def _checksum(cases: object, data: bytes | memoryview) -> str:
     """It covers the tensors and their descriptions. The figures are left open to review, merging and editing."""
-    digest = hashlib.sha256(json.dumps(cases).encode())
-    digest.update(data)
-    return digest.hexdigest()
+    checksum = hashlib.sha256(json.dumps(cases).encode())
+    checksum.update(data)
+    return checksum.hexdigest()
 
 
 def _encode(value: Any, data: io.BytesIO) -> Any:

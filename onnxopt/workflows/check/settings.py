@@ -75,15 +75,29 @@ def _advice(name: str, known: Collection[str]) -> str:
 
 _TOLERANCE = {"rtol": _number, "atol": _number}
 _BUDGET = {"latency-ratio": _number, "nodes": _count, "shuffles": _count, "shuffled-bytes": _count, "kernels": _count}
-_OPTIONS: dict[str, Reader] = {
+OPTIMIZE: dict[str, Reader] = {
     "target": _text,
     "passes": _several(_text),
     "skip": _several(_text),
+    "plugin": _several(_path),
+    "choices": _path,
+    "opset": _count,
+    "precision": _text,
+    "max-error": _number,
     "fix-shapes": _flag,
     "freeze-defaults": _flag,
+    "set-input": _table,
+    "outputs": _several(_text),
+    "io-layout": _by_name(_text),
+    "custom-op-lib": _several(_path),
     "inputs": _several(_path),
     "shape": _by_name(_shape),
     "dim": _by_name(_count),
+}
+"""The flags of `onnxopt optimize`."""
+_OPTIONS: dict[str, Reader] = {
+    **OPTIMIZE,
+    "tensorrt": _flag,
     **_TOLERANCE,
     "tolerance": _by_name(_record(_TOLERANCE)),
     "budget": _record(_BUDGET),

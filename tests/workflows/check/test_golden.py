@@ -11,7 +11,7 @@ from onnxopt.errors import InputError
 from onnxopt.workflows.check import golden as goldens
 from onnxopt.workflows.check.golden import Case, Golden, Structure
 
-STRUCTURE = Structure({"x": "float[N,2]"}, {"y": "float[N,2]"}, {"Relu": 1}, {"nodes": 1}, "tensorrt-rtx 1.7")
+STRUCTURE = Structure({"x": "float[N,2]"}, {"y": "float[N,2]"}, {"Relu": 1}, {"nodes": 1}, "TensorRT-RTX 1.7", True)
 VALUES = {
     "strided": np.arange(6, dtype=np.float32).reshape(2, 3).T,
     "scalar": np.array(7, np.int64),
@@ -149,4 +149,4 @@ def test_a_field_of_the_wrong_type_is_an_error_or_harmless(path, junk):
             golden = goldens.read(path)
         except InputError:
             continue
-        assert junk in (None, "x", {}) and same_cases(golden, GOLDEN)
+        assert junk in (None, "x", {}, True) and same_cases(golden, GOLDEN)

@@ -1,0 +1,67 @@
+"""onnxopt check"""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxopt.cli import options, reports
+from onnxopt.cli.console import Console, command
+from onnxopt.passes.catalog import TARGETS
+from onnxopt.runtime.sizes import parse_numbers
+
+
+def _shard(context: click.Context, parameter: click.Parameter, text: str) -> tuple[int, ...]:
+    numbers = parse_numbers(text, "/") or ()
+    if len(numbers) != 2 or not 1 <= numbers[0] <= numbers[1]:
+        raise click.BadParameter("Write it as I/N with I from 1 to N, as in 2/4.")
+    return numbers
+
+
+@command
+@click.argument("models", metavar="[MODEL]...", nargs=-1, type=click.Path(readable=False))
+@click.option("--update", is_flag=True, help="Record goldens, and add each MODEL to the configuration.")
+@click.option("--config", type=options.PATH, help="The configuration.  [default: the nearest one]")
+@click.option("-k", "--match", multiple=True, metavar="PATTERN", help="Only names with this part or glob. Repeatable.")
+@click.option("--shard", default="1/1", callback=_shard, metavar="I/N", help="Only the I-th of N shares of the models.")
+@click.option("-j", "--jobs", default=1, type=click.IntRange(1), help="How many models to check at once.")
+@reports.file_option("--junit", "junit", help="Write JUnit XML to this file.")
+@reports.file_option("--markdown", "markdown", help="Write Markdown to this file. GITHUB_STEP_SUMMARY always gets it.")
+@reports.html
+@click.option("--target", type=click.Choice(TARGETS), help="The runtime to optimize for.")
+@options.feeds
+def check(
+    console: Console,
+    models: tuple[str, ...],
+    junit: Path | None,
+    markdown: Path | None,
+    report: Path | None,
+    **arguments: Any,
+) -> int:
+    """Hold the configured models against their goldens, for CI.
+
+    Each model in onnxopt.toml, or in [tool.onnxopt] of pyproject.toml, is optimized afresh. Exits 1 when its outputs
+    drift, its interface changes, it no longer builds, a figure gets worse or a budget is exceeded.
+
+    Start with 'onnxopt check --update MODEL', which also saves any --target, --inputs, --shape and --dim.
+    """
+    from onnxopt.report import check as formats
+    from onnxopt.workflows.check import check
+
+    result = check(*models, progress=console.progress, **arguments)
+    reports.write(junit, lambda: formats.junit(result))
+    reports.write(markdown, lambda: formats.markdown(result))
+    reports.write_check(report, result)
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with open(summary, "a", encoding="utf-8") as stream:
+                stream.write(f"\n{formats.markdown(result)}")
+        except OSError as error:
+            console.warn([f"Cannot add to GITHUB_STEP_SUMMARY at {summary}: {error.strerror}."])
+    if console.quiet:
+        console.warn(f"{model.name}: {failure.message}" for model in result.models for failure in model.failures)
+    console.show(result, formats.render)
+    return 0 if result.passed else 1

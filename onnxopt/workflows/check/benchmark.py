@@ -1,0 +1,48 @@
+"""Timing each configured model against its optimized form."""
+
+from __future__ import annotations
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
+from onnxopt.runtime.isolation import Progress
+from onnxopt.workflows.backends import environment
+from onnxopt.workflows.bench import BenchResult, BenchRow, bench
+from onnxopt.workflows.check import config
+from onnxopt.workflows.check.staging import stage
+
+_CONFIGURED = ("inputs", "shapes", "dims", "target", "passes", "skip", "precision", "max_error", "custom_op_libs")
+
+
+def bench_configured(*, threads: int = 1, progress: Progress | None = None, **settings: Any) -> BenchResult:
+    """`settings` are those of `bench` that say how to measure. A broken model gives a warning, and the rest go on."""
+    if config.find(Path.cwd()) is None or not (entries := config.load().entries):
+        raise InputError("Give a model, or list some in onnxopt.toml with 'onnxopt check --update MODEL'.")
+    for name in _CONFIGURED:
+        if (value := settings.pop(name, None)) and value != (bench.__kwdefaults__ or {})[name]:
+            raise InputError(
+                f"The configuration decides the {name.replace('_', ' ')} here. Set it there, or give a model."
+            )
+    rows: list[BenchRow] = []
+    warnings: list[str] = []
+    for entry in entries:
+        with tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch:
+            try:
+                original, optimized, recipe, _ = stage(entry, Path(scratch), progress)
+                own = {key: entry.settings[key] for key in ("rtol", "atol") if key in entry.settings}
+                result = bench(
+                    [original, optimized], inputs=recipe.given, dims=recipe.sizes, custom_op_libs=recipe.custom_op_libs,
+                    threads=threads, progress=progress, **own | settings,
+                )  # fmt: skip
+            except BackendUnavailableError:
+                raise
+            except OnnxoptError as error:
+                warnings.append(f"{entry.name}: {error}")
+                continue
+        labels = {str(original): entry.name, str(optimized): f"{entry.name}, optimized"}
+        rows += [replace(row, model=labels[row.model]) for row in result.rows]
+        warnings += [f"{entry.name}: {warning.replace(str(optimized), 'optimized')}" for warning in result.warnings]
+    return BenchResult(rows=tuple(rows), threads=threads, environment=environment(), warnings=tuple(warnings))

@@ -1,0 +1,200 @@
+"""The check of one model. It runs in a child process, so it may call ONNX Runtime directly."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnxopt import graph
+from onnxopt.analysis.cost.work import work
+from onnxopt.analysis.shapes import Shapes
+from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
+from onnxopt.runtime import timing
+from onnxopt.runtime.comparison import Difference, Tolerance, coarsest, compare_outputs, worst
+from onnxopt.runtime.feeds import sizes_of
+from onnxopt.runtime.interface import precision_of
+from onnxopt.runtime.isolation import notify
+from onnxopt.runtime.ort import OrtRunner
+from onnxopt.runtime.recording import Recipe, record, replay
+from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.sizes import unknown_name
+from onnxopt.runtime.tensorrt.edition import find_edition
+from onnxopt.runtime.tensorrt.engines import DEFAULT_CAPABILITY
+from onnxopt.runtime.tensorrt.options import EngineOptions
+from onnxopt.runtime.tensorrt.profiles import covering
+from onnxopt.workflows.build import BuildResult, build_file
+from onnxopt.workflows.check import golden as goldens
+from onnxopt.workflows.check import structure
+from onnxopt.workflows.check.config import Entry
+from onnxopt.workflows.check.golden import Case, Golden, Structure
+from onnxopt.workflows.check.results import Failure, ModelCheck, Timing
+from onnxopt.workflows.check.staging import stage
+from onnxopt.workflows.check.structure import UPDATE
+from onnxopt.workflows.declarations import declared_inputs, declared_outputs
+
+_TIMING_SECONDS = 2.0
+_MAX_BLOCKERS = 3
+_LAST_BITS = 1e-5
+
+
+def check_model(entry: Entry, update: bool) -> ModelCheck:
+    """Hold a model against its golden, or with `update` record one. Whatever goes wrong is a failure in the result."""
+    started, result = time.perf_counter(), ModelCheck(name=entry.name, path=entry.path, golden=entry.golden)
+    with tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch:
+        try:
+            (_Job.update if update else _Job.check)(_Job(entry, Path(scratch), result))
+        except OnnxoptError as error:
+            result.failures.append(Failure("error", str(error)))
+    result.seconds = time.perf_counter() - started
+    return result
+
+
+class _Job:
+    """Optimizes a model, and fills in its result step by step."""
+
+    def __init__(self, entry: Entry, scratch: Path, result: ModelCheck) -> None:
+        self.entry, self.result = entry, result
+        self.original, self.optimized, self.recipe, outcome = stage(entry, scratch, notify)
+        result.before, result.after, result.passes = outcome.before, outcome.after, outcome.passes
+        result.notes += outcome.warnings
+        self.model = graph.load(self.optimized)
+        self.precision = coarsest(precision_of(graph.load(self.original)), precision_of(self.model))
+        self.now = Structure(
+            declared_inputs(self.model),
+            declared_outputs(self.model),
+            dict(sorted(outcome.after.operators.items())),
+            {"nodes": outcome.after.nodes, "shuffles": outcome.after.shuffles},
+        )
+
+    def update(self) -> None:
+        """A model that fails its own golden gets none, and keeps the one that it had."""
+        try:
+            recording = record(self.original, self.recipe)
+        except RunError as error:
+            raise InputError(f"The model cannot be run: {error} It may need 'inputs', 'shape' or 'dim'.") from error
+        if recording.unstable:
+            raise InputError(f"The output {recording.unstable[0]!r} changes from run to run, so it has no golden.")
+        cases = self._previous_cases() or [Case(case.feed, case.outputs) for case in recording.cases]
+        self._check_outputs(cases)
+        if obstacle := self._measure(cases[0].inputs):
+            self.result.notes.append(f"TensorRT does not build it, so it has no kernel figures. {obstacle}")
+        self.result.figures = structure.figures(self.now, self.now)
+        if self.result.passed:
+            goldens.write(Golden(self.now, cases, _fingerprint(self.recipe)), self.entry.golden)
+            self.result.recorded = True
+        self._check_budgets(cases[0].inputs)
+
+    def check(self) -> None:
+        failures = self.result.failures
+        try:
+            golden = goldens.read(self.entry.golden)
+        except InputError as error:
+            failures.append(Failure("golden", str(error)))
+            return
+        then, feed = golden.structure, golden.cases[0].inputs
+        failures += structure.interface_changes(then, self.now)
+        if golden.feeds != _fingerprint(self.recipe):
+            failures.append(Failure("golden", f"The golden has other inputs than those configured. Run {UPDATE}."))
+        if then.inputs != self.now.inputs:
+            return
+        self._check_outputs(golden.cases)
+        if (obstacle := self._measure(feed)) and then.builds:
+            failures.append(Failure("build", f"It no longer builds with {self.now.tensorrt}. {obstacle}"))
+        self.result.figures = structure.figures(then, self.now)
+        failures += structure.regressions(then, self.now)
+        self.result.notes += structure.remarks(then, self.now)
+        self._check_budgets(feed)
+
+    def _previous_cases(self) -> Sequence[Case]:
+        """The golden's cases, if the model still gives them. Another processor's last bits are not worth a commit."""
+        with contextlib.suppress(InputError, RunError):
+            golden = goldens.read(self.entry.golden)
+            alike = golden.feeds == _fingerprint(self.recipe) and not any(
+                structure.interface_changes(golden.structure, self.now)
+            )
+            if alike and all(
+                d.agrees and d.max_rel < _LAST_BITS for d in self._differences(self.original, golden.cases)
+            ):
+                return golden.cases
+        return ()
+
+    def _measure(self, feed: Feed) -> str | None:
+        """Add the figures that depend on a feed's sizes. Returns what stops TensorRT, if it tried and failed."""
+        Shapes(self.model)
+        sizes = ExampleSizes(self.model, sizes_of(self.recipe.specs, feed))
+        figures = {**self.now.figures, "shuffled-bytes": sum(work(n, sizes).moved for n in self.model.graph.walk())}
+        self.now = dataclasses.replace(self.now, figures=figures)
+        if not self.entry.settings.get("tensorrt", True) or not (build := _build(self.optimized, feed)):
+            return None
+        if build.kernels is not None and build.fused_attention is not None:
+            figures = {**figures, "kernels": build.kernels, "fused-attention": build.fused_attention}
+        self.now = dataclasses.replace(self.now, figures=figures, tensorrt=build.tensorrt, builds=build.built)
+        self.result.notes += build.warnings
+        self.result.kernels = Counter(layer.kind for layer in build.layers)
+        return " ".join(f"{b.problem} ({b.op} {b.node!r})." for b in build.blockers[:_MAX_BLOCKERS]) or build.error
+
+    def _check_outputs(self, cases: Sequence[Case]) -> None:
+        result = self.result
+        for name in self.entry.settings.get("tolerance", ()):
+            if name not in cases[0].outputs and name not in self.now.outputs:
+                raise unknown_name("output", name, self.now.outputs)
+        try:
+            result.outputs = self._differences(self.optimized, cases)
+        except RunError as error:
+            result.failures.append(Failure("output", f"It does not run on the golden's inputs: {error}"))
+        faint = [d.output for d in result.outputs if d.agrees and not d.conclusive]
+        result.notes += [f"The output {name!r} is all but zero, which proves little. Give 'inputs'." for name in faint]
+        wrong = [d for d in result.outputs if not d.agrees and d.output in self.now.outputs]
+        unchanged: list[str] = []
+        with contextlib.suppress(RunError):
+            unchanged += [d.output for d in self._differences(self.original, cases) if d.agrees] if wrong else []
+        for d in wrong:
+            cause = "Optimizing is the cause" if d.output in unchanged else "The model itself has changed"
+            result.failures.append(Failure("output", f"The output {d.output!r} has drifted: {d.problem}. {cause}."))
+
+    def _differences(self, model: Path, cases: Sequence[Case]) -> list[Difference]:
+        settings = self.entry.settings
+        usual = Tolerance(settings.get("rtol"), settings.get("atol"), self.precision)
+        own = {name: dataclasses.replace(usual, **bounds) for name, bounds in settings.get("tolerance", {}).items()}
+        results = replay(model, [case.inputs for case in cases], False, self.recipe.custom_op_libs)
+        rows = [compare_outputs(case.outputs, got, usual, own) for case, got in zip(cases, results, strict=True)]
+        return [worst(list(column)) for column in zip(*rows, strict=True)]
+
+    def _check_budgets(self, feed: Feed) -> None:
+        result, budget = self.result, self.entry.settings.get("budget", {})
+        result.failures += structure.over_budget(self.now, budget)
+        if (limit := budget.get("latency-ratio")) is None or not result.outputs:
+            return
+        libs = self.recipe.custom_op_libs
+        with (
+            OrtRunner(self.original, threads=1, custom_op_libs=libs) as before,
+            OrtRunner(self.optimized, threads=1, custom_op_libs=libs) as after,
+        ):
+            original, optimized = timing.measure([before.timer(feed), after.timer(feed)], _TIMING_SECONDS)
+        result.timing = Timing(original, optimized, timing.speedup(optimized, original), limit)
+        result.failures += structure.too_slow(result.timing)
+
+
+def _build(model: Path, feed: Feed) -> BuildResult | None:
+    """None without a builder. RTX always builds for the same GPU, so that its figures hold on every machine."""
+    try:
+        rtx = find_edition().rtx
+        options = EngineOptions(compute_capability=DEFAULT_CAPABILITY if rtx else None)
+        build = build_file(model, covering([feed]), options, progress=notify)
+    except BackendUnavailableError:
+        return None
+    if rtx or not build.built:
+        return build
+    return dataclasses.replace(build, tensorrt=f"{build.tensorrt} for compute capability {build.compute_capability}")
+
+
+def _fingerprint(recipe: Recipe) -> str:
+    """What the configuration asks of the inputs: their sizes, and the content of its files."""
+    parts = [f"{name}={size}" for name, size in sorted(recipe.sizes.items())]
+    return " ".join([*parts, f"given {goldens.digest(recipe.given)}" if recipe.given else "generated"])
