@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-import importlib.util
-
 import click
 
-COMMANDS = ("optimize", "bench", "build", "compare", "inspect", "partition", "check")
-"""Each is the function of that name in the module of that name."""
+from onnxopt.cli import bench, build, check, compare, inspect, optimize, partition
 
 
-class _Commands(click.Group):
+class _InOrderOfUse(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in COMMANDS or not importlib.util.find_spec(f"{__name__}.{cmd_name}"):
-            return None
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name)
-        return command
+        return list(self.commands)
 
 
-@click.group("onnxopt", _Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.group(
+    "onnxopt",
+    _InOrderOfUse,
+    commands=[
+        optimize.optimize, bench.bench, build.build, partition.partition, compare.compare, inspect.inspect, check.check,
+    ],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)  # fmt: skip
 @click.version_option(package_name="onnxopt", prog_name="onnxopt")
 def main() -> None:
     """Make ONNX models measurably faster, never change their meaning, and show both.

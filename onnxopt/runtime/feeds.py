@@ -128,7 +128,7 @@ def generate(specs: Sequence[InputSpec], sizes: Sizes, seed: int = 0, like: Feed
     if total > MAX_GENERATED_BYTES:
         raise InputError(
             f"Inputs of these sizes would take {total / 2**30:.3g} GiB, and onnxopt generates "
-            f"{MAX_GENERATED_BYTES >> 30} GiB at most. Give smaller sizes, or real inputs with --inputs."
+            f"{MAX_GENERATED_BYTES >> 30} GiB at most. Give smaller sizes."
         )
     length = max((n for spec in fed if spec.dtype is not None for n in shapes[spec.name][1:2]), default=1)
     for spec in fed:

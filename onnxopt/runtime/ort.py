@@ -1,8 +1,9 @@
-"""ONNX Runtime. It is imported on first use, and this module does not import onnx, so that children start quickly."""
+"""ONNX Runtime. It is imported on first use, and onnx only for rare element types, so that children start quickly."""
 
 from __future__ import annotations
 
 import collections
+import ctypes
 import functools
 import json
 import os
@@ -13,16 +14,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.runtime.runner import Feed, Outputs, RunError, Runner
 
 if TYPE_CHECKING:
     import onnx
-    from numpy.typing import NDArray
 
 FOLDING_SECONDS = 5.0
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _FATAL = 4  # the logging level: errors arrive as exceptions
+_NOT_IN_NUMPY = re.compile(r"tensor\((bfloat16|float8)")
 _NO_CUDA = "ONNX Runtime cannot use CUDA here. It needs an NVIDIA GPU, its driver, and the CUDA and cuDNN libraries."
 
 
@@ -80,10 +84,14 @@ class OrtRunner(Runner):
             raise BackendUnavailableError(_NO_CUDA)
         self._names = [output.name for output in self._session.get_outputs()]
         self._run_options = ort.RunOptions()
+        interface = (*self._session.get_inputs(), *self._session.get_outputs())
+        self._run = (
+            _run_raw if any(_NOT_IN_NUMPY.match(value.type) for value in interface) else ort.InferenceSession.run
+        )
 
     def execute(self, feed: Feed) -> Outputs:
         try:
-            return dict(zip(self._names, self._session.run(self._names, feed, self._run_options), strict=True))
+            return dict(zip(self._names, self._run(self._session, self._names, feed, self._run_options), strict=True))
         except Exception as error:
             raise RunError(_gist(error)) from error
 
@@ -108,9 +116,26 @@ class OrtRunner(Runner):
         self._session = None
 
 
+def _run_raw(session: Any, names: list[str], feed: Feed, options: Any) -> list[NDArray[Any]]:
+    """Pass tensors as plain memory, for the element types that the runtime's bridge to NumPy lacks."""
+    from onnx import helper
+
+    wrap = library().OrtValue.ortvalue_from_numpy_with_onnx_type
+    values = {name: wrap(array, helper.np_dtype_to_tensor_dtype(array.dtype)) for name, array in feed.items()}
+    arrays = []
+    for value in session.run_with_ort_values(names, values, options):
+        if not _NOT_IN_NUMPY.match(value.data_type()):
+            arrays.append(np.array(value.numpy()))
+            continue
+        arrays.append(array := np.empty(value.shape(), helper.tensor_dtype_to_np_dtype(value.element_type())))
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return arrays
+
+
 def _gist(error: Exception) -> str:
     """The runtime's message on one line, without its status code and its source locations."""
-    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", " ".join(str(error).split()))
+    text = " ".join(str(error).split())
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : (Load model from .*? failed:)?", "", text)
     text = re.sub(r"\S+\.(cc|h|cpp):\d+ (.*?\)( const)?( \[with .*?\])? )?", "", text)
     return text[:400]
 

@@ -93,7 +93,8 @@ def _search(
             failures.append(failure)
         if time.monotonic() > deadline:
             break
-    raise RunError(str(failures[0]) if failures else "There is no other size.")
+    cause = str(failures[0]).rstrip(".") if failures else "There is no size to try"
+    raise RunError(f"{cause}. If it needs particular inputs, give them with --inputs or --shape.")
 
 
 def replay(model: Path, given: Sequence[Feed], optimize: bool, custom_op_libs: Sequence[Path] = ()) -> list[Outputs]:

@@ -13,7 +13,7 @@ from pathlib import Path
 import onnx.parser
 
 from onnxopt.errors import BackendUnavailableError
-from onnxopt.runtime import ort
+from onnxopt.runtime import chain, ort
 from onnxopt.runtime.contest import Loader
 from onnxopt.runtime.isolation import Child, ChildDiedError, Progress
 from onnxopt.runtime.runner import Feed
@@ -42,6 +42,7 @@ class Prepared:
     loader: Loader | None = None
     problem: str | None = None
     build: BuildResult | None = None
+    kernels: int | None = None
 
 
 def unavailability(backend: str, child: Child) -> str | None:
@@ -60,17 +61,26 @@ def prepare(
     model: Path, backend: str, feed: Feed, settings: Settings, engine: Path | None, progress: Progress | None = None
 ) -> Prepared:
     """TensorRT builds for the feed's shapes, and keeps the result at `engine` if it is to be run."""
+    threads, cuda, libraries = settings.threads, backend == "ort-cuda", settings.custom_op_libs
+    load_model = functools.partial(ort.OrtRunner, threads=threads, cuda=cuda, custom_op_libs=libraries)
+    load_engine = functools.partial(EngineRunner, cuda_graph=settings.cuda_graph, plugins=settings.engine.plugins)
     if backend != "tensorrt":
-        threads, cuda, libraries = settings.threads, backend == "ort-cuda", settings.custom_op_libs
-        return Prepared(functools.partial(ort.OrtRunner, model, threads=threads, cuda=cuda, custom_op_libs=libraries))
+        is_chain = chain.is_chain(model)
+        return Prepared(
+            functools.partial(chain.ChainRunner, model, load_model)
+            if is_chain
+            else functools.partial(load_model, model)
+        )
+    if chain.is_chain(model):  # it brings its own engines
+        kernels = sum(link.kernels or 0 for link in chain.read_manifest(model).pieces)
+        return Prepared(functools.partial(chain.ChainRunner, model, load_model, load_engine), kernels=kernels or None)
     try:
         build = build_file(model, profiles.covering([feed]), settings.engine, engine, progress)
     except BackendUnavailableError as error:
         return Prepared(problem=str(error))
     if not build.built or not engine:
-        return Prepared(problem=build.error, build=build)
-    loader = functools.partial(EngineRunner, engine, cuda_graph=settings.cuda_graph, plugins=settings.engine.plugins)
-    return Prepared(loader, build=build)
+        return Prepared(problem=build.error, build=build, kernels=build.kernels)
+    return Prepared(functools.partial(load_engine, engine), build=build, kernels=build.kernels)
 
 
 def environment() -> dict[str, str | int | None]:

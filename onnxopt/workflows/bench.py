@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import NamedTuple
 
 from onnxopt import graph
 from onnxopt.errors import BackendUnavailableError, InputError
-from onnxopt.runtime import feeds
+from onnxopt.runtime import chain, feeds
 from onnxopt.runtime.comparison import Difference, Precision, Tolerance, coarsest, compare_outputs
 from onnxopt.runtime.contest import Entry, contest
 from onnxopt.runtime.feed_files import Inputs, load_feeds
@@ -24,7 +25,7 @@ from onnxopt.runtime.sizes import unknown_name
 from onnxopt.runtime.tensorrt.options import EngineOptions
 from onnxopt.runtime.timing import Latency, Speedup, speedup
 from onnxopt.workflows.backends import BACKENDS, Prepared, Settings, environment, prepare, unavailability
-from onnxopt.workflows.optimize import optimize
+from onnxopt.workflows.optimize import OptimizeResult, optimize
 
 StrPath = str | os.PathLike[str]
 _MAX_LAYERS = 15
@@ -57,6 +58,9 @@ class BenchRow:
     kernels: int | None = None
     layers: tuple[Layer, ...] = ()
     """The costliest ones, if a profile was asked for."""
+    baseline: bool = False
+    """Whether it is the first model's row, which those after it took turns with."""
+    kernel_kinds: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def agrees(self) -> bool | None:
@@ -69,6 +73,8 @@ class BenchResult:
     threads: int
     environment: dict[str, str | int | None]
     warnings: tuple[str, ...]
+    optimization: OptimizeResult | None = field(default=None, repr=False)
+    """How one model's optimized form was made."""
 
 
 class _Contender(NamedTuple):
@@ -107,6 +113,10 @@ def bench(
     paths = [Path(models)] if isinstance(models, str | os.PathLike) else list(map(Path, models))
     if not paths or threads < 0:
         raise InputError("Give at least one model, and a number of threads from 0 up.")
+    if chain.is_chain(paths[0]):  # a partition is timed against the model that it was cut from
+        manifest = chain.read_manifest(paths[0])
+        paths.insert(0, chain.original_of(paths[0]))
+        dims = dims if inputs or shapes else {**manifest.sizes, **(dims or {})}
     if len(paths) > 1 and (target, passes, tuple(skip), precision, max_error) != ("portable", None, (), "fp32", None):
         raise InputError("Several models are timed as they are. Give one model, or optimize the others first.")
     contenders = [_contender(str(path), path) for path in paths]
@@ -116,23 +126,29 @@ def bench(
         run = _Run(child, Path(scratch), settings, Tolerance(rtol, atol), seconds, profile, progress)
         problems = _availability(backends, child)
         cases = [run.reference(paths[0], recipe) for recipe in recipes]
+        optimization = None
         if len(paths) == 1:
-            run.warnings += optimize(
+            optimization = optimize(
                 paths[0], optimized := run.scratch / "optimized.onnx", target=target, passes=passes, skip=skip,
                 inputs=cases[0].feed, precision=precision, max_error=max_error, custom_op_libs=custom_op_libs,
                 progress=progress,
-            ).warnings  # fmt: skip
+            )  # fmt: skip
+            run.warnings += optimization.warnings
             contenders.append(_contender("optimized", optimized))
         rows = [row for case in cases for item in problems.items() for row in run.rows(contenders, case, *item)]
     wrong = ((row, difference) for row in rows for difference in row.outputs if not difference.agrees)
     run.warnings += (f"{row.model} on {row.backend}: the output {d.output!r} differs: {d.problem}." for row, d in wrong)
     return BenchResult(
-        rows=tuple(rows), threads=threads, environment=environment(), warnings=tuple(dict.fromkeys(run.warnings))
+        rows=tuple(rows),
+        threads=threads,
+        environment=environment(),
+        warnings=tuple(dict.fromkeys(run.warnings)),
+        optimization=optimization,
     )
 
 
 def _contender(label: str, path: Path) -> _Contender:
-    return _Contender(label, path, precision_of(graph.load(path)))
+    return _Contender(label, path, coarsest(*(precision_of(graph.load(file)) for file in chain.models_of(path))))
 
 
 def _sweep(
@@ -213,7 +229,9 @@ class _Run:
                 speedup=speedup(baseline, entry.latency) if baseline and entry.latency else None,
                 load_seconds=entry.load_seconds + (build_seconds or 0) if entry.latency else build_seconds,
                 outputs=tuple(compare_outputs(case.outputs, entry.outputs, tolerance)) if entry.outputs else (),
-                kernels=ready.build.kernels if ready.build else None,
+                kernels=ready.kernels,
+                baseline=not rows,
+                kernel_kinds=Counter(kernel.kind for kernel in ready.build.layers) if ready.build else {},
                 layers=tuple(Layer(name, op, 1e3 * seconds) for name, op, seconds in entry.layers[:_MAX_LAYERS]),
             )
             rows.append(row)

@@ -108,7 +108,7 @@ def open_judge(
         try:
             recording = child.call(record, original, replace(recipe, vary=False, typical=True), progress=progress)
         except RunError as error:
-            raise InputError(f"Tuning must run the model, but cannot: {error}\nGive inputs with --inputs.") from error
+            raise InputError(f"Tuning must run the model, but cannot: {error}") from error
         runs_engines = "tensorrt" in backends and not unavailability("tensorrt", child)
         settings = Settings(custom_op_libs=tuple(recipe.custom_op_libs))
         yield RuntimeJudge(child, scratch, recording.cases[0].feed, settings, backends, runs_engines, progress)

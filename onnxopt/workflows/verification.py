@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxopt.errors import OnnxoptError
-from onnxopt.runtime.comparison import Difference, Tolerance, compare_outputs, worst
+from onnxopt.runtime.comparison import Difference, Tolerance, compare, compare_outputs, worst
 from onnxopt.runtime.isolation import Child, Progress
 from onnxopt.runtime.recording import Recipe, Recording, record, replay
 from onnxopt.runtime.runner import Outputs, RunError
@@ -48,8 +48,7 @@ class Verifier:
         """Compare a model with the original, and raise MismatchError if it differs."""
         recording = self.recording
         if isinstance(recording, RunError):
-            advice = "" if self._recipe.given else " If it needs particular inputs, give them with --inputs or --shape."
-            return Verification(f"the original cannot be run: {str(recording).rstrip('.')}.{advice}")
+            return Verification(f"the original cannot be run: {str(recording).rstrip('.')}.")
         rows = [row for optimize in (False, True) for row in self._compare(model, recording, optimize, tolerance)]
         outputs = tuple(worst(list(column)) for column in zip(*rows, strict=True))
         return Verification(doubt(recording, outputs), tuple(case.sizes for case in recording.cases), outputs)
@@ -69,7 +68,8 @@ class Verifier:
             return []
         rows = [compare_outputs(c.outputs, got, tolerance) for c, got in zip(recording.cases, actual, strict=True)]
         if optimize and _first_wrong(rows) and (expected := self._optimized_by_runtime):
-            rows = [compare_outputs(want, got, tolerance) for want, got in zip(expected, actual, strict=True)]
+            for row, want, got in zip(rows, expected, actual, strict=True):
+                row[:] = [d if d.agrees else compare(d.output, want[d.output], got[d.output], tolerance) for d in row]
         if wrong := _first_wrong(rows):
             raise MismatchError(f"the output {wrong.output!r} differs {setting}: {wrong.problem}")
         return rows

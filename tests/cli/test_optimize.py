@@ -1,4 +1,6 @@
+import functools
 import json
+import signal
 import subprocess
 import sys
 import zipfile
@@ -8,7 +10,7 @@ import onnx
 import pytest
 
 import onnxopt
-from onnxopt.cli import COMMANDS
+from onnxopt.cli import main
 from onnxopt.passes.catalog import PASSES
 from tests.examples import cli, declared_shape, normal, parse, run, write
 
@@ -36,7 +38,7 @@ def imported_by(*commands):
 
 def test_help_imports_nothing_heavy():
     heavy = {"onnx", "numpy", "onnxruntime", "tensorrt", "tensorrt_rtx", "rich"}
-    assert not heavy & imported_by(["--help"], *([name, "--help"] for name in COMMANDS))
+    assert not heavy & imported_by(["--help"], *([name, "--help"] for name in main.commands))
 
 
 def test_an_unverified_run_imports_no_runtime():
@@ -165,11 +167,18 @@ def test_an_error_is_json_too_and_has_a_traceback_only_on_request():
     assert json.loads(result.stdout)["exit_status"] == 2 and "Traceback" in result.stderr
 
 
-def test_an_interrupt_saves_nothing(folder, monkeypatch):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr("onnxopt.workflows.verification.Verifier.check", interrupt)
-    result = cli("optimize", "m.onnx")
-    assert (result.exit_code, result.stderr) == (130, "Error: Interrupted.\n")
-    assert [path.name for path in folder.iterdir()] == ["m.onnx"]
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_during_verification_leaves_nothing_behind(folder, number):
+    write(
+        folder / "m.onnx",
+        """g (float x) => (float y) <int64 trips = {1000000000000}, bool go = {1}> {
+        y = Loop (trips, go, x) <body = b (int64 i, bool c, float v) => (bool d, float w) {
+            d = Identity (c) w = Sin (v) }> }""",
+    )
+    arguments = [sys.executable, "-m", "onnxopt", "optimize", "m.onnx", "-v"]
+    allow_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores them
+    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=allow_interrupts) as process:
+        assert "Running the original\n" in process.stderr
+        process.send_signal(number)
+        assert process.stderr.read().endswith("Error: Interrupted.\n")
+    assert process.returncode == 130 and [path.name for path in folder.iterdir()] == ["m.onnx"]

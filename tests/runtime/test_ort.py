@@ -1,11 +1,12 @@
 import numpy as np
+import onnx
 import pytest
 
 from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.runtime import ort
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.tensorrt.edition import find_gpu
-from tests.examples import normal, parse, write
+from tests.examples import normal, parse, run, write
 
 
 @pytest.mark.parametrize(
@@ -52,3 +53,13 @@ def test_the_profile_names_each_node(tmp_path):
     with ort.OrtRunner(write(tmp_path / "m.onnx"), optimize=False) as runner:
         layers = runner.profile({"x": normal(2, 3)})
     assert sorted(op for _, op, _ in layers) == ["Add", "Mul"]
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float8e4m3fn"])
+def test_element_types_that_numpy_lacks(name):
+    code = getattr(onnx.TensorProto, name.upper())
+    text = f"""g ({name}[2] x) => ({name}[2] y, float[2] f)
+    {{ f = Cast <to = 1> (x) n = Neg (f) y = Cast <to = {code}> (n) }}"""
+    x = np.array([1.5, -2], onnx.helper.tensor_dtype_to_np_dtype(code))
+    y, f = run(parse(text, opset=21), x=x)
+    assert (y.dtype, y.tolist(), f.tolist()) == (x.dtype, [-1.5, 2], [1.5, -2])

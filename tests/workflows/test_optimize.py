@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -153,6 +154,11 @@ def test_an_input_with_a_default_is_verified_both_ways(add_passes):
     add_passes(faulty=freeze_wrongly)
     model = parse("g (float[3] x, float[3] w = {1, 2, 3}) => (float[3] y) { y = Mul (x, w) }")
     assert [d.name for d in onnxopt.optimize(model).dropped] == ["faulty"]
+
+
+def test_what_the_runtime_gets_wrong_in_the_original_is_not_held_against_the_result():
+    text = (Path(__file__).parents[1] / "hazards" / "stale_value_info_batch_one.onnxtxt").read_text()
+    assert onnxopt.optimize(onnx.parser.parse_model(text), recover=False).verified
 
 
 def test_external_data_is_verified_in_place(tmp_path):
