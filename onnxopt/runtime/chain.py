@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import json
-from collections.abc import Callable, Sequence
+import operator
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +19,7 @@ from onnxopt.runtime.runner import Feed, Outputs, Runner
 
 FORMAT = 1
 MANIFEST = "partition.json"
+Load = Callable[[Path], Runner]
 
 
 @dataclass(frozen=True)
@@ -27,10 +31,15 @@ class Link:
     """None for a piece that runs outside TensorRT."""
     inputs: Sequence[str]
     outputs: Sequence[str]
+    kernels: int | None = None
 
 
 @dataclass(frozen=True)
 class Manifest:
+    original: str
+    """The model that was cut, relative to the manifest's folder."""
+    sizes: Mapping[str, int]
+    """The size of each dynamic dimension that the engines are tuned for."""
     inputs: Sequence[str]
     outputs: Sequence[str]
     pieces: Sequence[Link]
@@ -59,6 +68,17 @@ def _file(name: Any) -> str:
     return name
 
 
+def _link(entry: Any) -> Link:
+    engine, kernels = entry["engine"], entry["kernels"]
+    return Link(
+        _file(entry["model"]),
+        None if engine is None else _file(engine),
+        _names(entry["inputs"]),
+        _names(entry["outputs"]),
+        None if kernels is None else operator.index(kernels),
+    )
+
+
 def read_manifest(path: Path) -> Manifest:
     """Read a partition's folder, or the manifest in it."""
     path = folder_of(path) / MANIFEST
@@ -66,11 +86,9 @@ def read_manifest(path: Path) -> Manifest:
         document = json.loads(path.read_bytes())
         if document["format"] != FORMAT:
             raise InputError(f"{path} has format {document['format']}, and this onnxopt reads {FORMAT}. Upgrade it.")
-        pieces = [
-            Link(_file(p["model"]), p["engine"] and _file(p["engine"]), _names(p["inputs"]), _names(p["outputs"]))
-            for p in document["pieces"]
-        ]
-        manifest = Manifest(_names(document["inputs"]), _names(document["outputs"]), pieces)
+        pieces, (original,) = list(map(_link, document["pieces"])), _names([document["original"]])
+        sizes = {name: operator.index(size) for name, size in dict(document["sizes"]).items()}
+        manifest = Manifest(original, sizes, _names(document["inputs"]), _names(document["outputs"]), pieces)
         known = set(manifest.inputs)
         for wanted, given in (*((piece.inputs, piece.outputs) for piece in pieces), (manifest.outputs, ())):
             if missing := [name for name in wanted if name not in known]:
@@ -83,20 +101,55 @@ def read_manifest(path: Path) -> Manifest:
     return manifest
 
 
-class ChainRunner(Runner):
-    """Runs the pieces in turn, passing values through the host's memory. `load` makes each piece's runner."""
+def original_of(path: Path) -> Path:
+    original = Path(os.path.normpath(folder_of(path).resolve() / read_manifest(path).original))
+    if not original.is_file():
+        raise InputError(f"{path} was cut from {original}, which is gone. Give that model first, and then {path}.")
+    return original
 
-    def __init__(self, path: Path, load: Callable[[Path, Link], Runner]) -> None:
-        self._manifest = read_manifest(path)
+
+def models_of(path: Path) -> list[Path]:
+    """The ONNX files of a chain, or the one of a plain model."""
+    return [folder_of(path) / link.model for link in read_manifest(path).pieces] if is_chain(path) else [path]
+
+
+class ChainRunner(Runner):
+    """Runs the pieces in turn, passing values through the host's memory.
+
+    `load_model` makes the runner of an ONNX file. With `load_engine`, the pieces that have an engine use that instead.
+    """
+
+    def __init__(self, path: Path, load_model: Load, load_engine: Load | None = None) -> None:
+        self._manifest, folder = read_manifest(path), folder_of(path)
         with contextlib.ExitStack() as stack:
-            self._runners = [stack.enter_context(load(folder_of(path), link)) for link in self._manifest.pieces]
+            self._runners = [
+                stack.enter_context(
+                    load_engine(folder / link.engine)
+                    if load_engine and link.engine
+                    else load_model(folder / link.model)
+                )
+                for link in self._manifest.pieces
+            ]
             self._stack = stack.pop_all()
 
-    def execute(self, feed: Feed) -> Outputs:
-        values = dict(feed)
+    def _steps(self, values: dict[str, Any]) -> Iterator[tuple[Link, Runner, Feed]]:
+        """Run the pieces, adding their outputs to the values, and give each with its feed afterwards."""
         for link, runner in zip(self._manifest.pieces, self._runners, strict=True):
-            values |= runner.run({name: values[name] for name in link.inputs if name in values})
+            own = {name: values[name] for name in link.inputs if name in values}
+            values |= runner.run(own)
+            yield link, runner, own
+
+    def execute(self, feed: Feed) -> Outputs:
+        list(self._steps(values := dict(feed)))
         return {name: values[name] for name in self._manifest.outputs}
+
+    def profile(self, feed: Feed, runs: int = 5) -> list[tuple[str, str, float]]:
+        layers = (
+            (f"{link.model}: {name}", op, seconds)
+            for link, runner, own in self._steps(dict(feed))
+            for name, op, seconds in runner.profile(own, runs)
+        )
+        return sorted(layers, key=lambda layer: -layer[2])
 
     def close(self) -> None:
         self._stack.close()
@@ -104,9 +157,5 @@ class ChainRunner(Runner):
 
 def replay_chain(path: Path, given: Sequence[Feed], custom_op_libs: Sequence[Path] = ()) -> list[Outputs]:
     """A chain's outputs on each feed, with every piece in ONNX Runtime on the CPU."""
-
-    def load(folder: Path, link: Link) -> Runner:
-        return OrtRunner(folder / link.model, optimize=False, custom_op_libs=custom_op_libs)
-
-    with ChainRunner(path, load) as runner:
+    with ChainRunner(path, functools.partial(OrtRunner, optimize=False, custom_op_libs=custom_op_libs)) as runner:
         return [runner.run(feed) for feed in given]

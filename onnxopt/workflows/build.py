@@ -127,6 +127,13 @@ def example_feeds(path: Path, recipe: Recipe, progress: Progress | None = None) 
     return [feeds.generate(recipe.specs, next(feeds.candidate_sizes(recipe.specs, recipe.sizes)))]
 
 
+def unasked_sizes(recipe: Recipe, sizes: Mapping[str, int]) -> list[str]:
+    """A warning, if an engine is built for sizes that onnxopt made up."""
+    chosen = ", ".join(f"{name}={size}" for name, size in sizes.items() if name not in recipe.sizes)
+    warning = f"TensorRT is told to accept only {chosen}. Give the sizes that you need with --dim NAME=MIN:OPT:MAX."
+    return [warning] if chosen and not recipe.given else []
+
+
 def refuse_overwriting(output: Path, model: Model) -> None:
     if any(output.resolve() == file.resolve() for file in (model.path, *model.data_files) if file):
         raise InputError(f"{output} is a file of the model itself. Choose another output.")
@@ -161,13 +168,10 @@ def build(
     specs = input_specs(loaded)
     ranges = profiles.read_ranges(specs, (min_shapes, shapes, max_shapes), dims)
     recipe = Recipe(specs, load_feeds(inputs, specs), ranges.typical)
-    edition, warnings = find_edition(), []
+    edition, warnings = find_edition(), list[str]()
     examples = example_feeds(path, recipe, progress)
     profile = profiles.widened(profiles.covering(examples), specs, ranges)
-    chosen = {name: size for name, size in feeds.sizes_of(specs, examples[0]).items() if name not in recipe.sizes}
-    if chosen and not recipe.given:
-        sizes = ", ".join(f"{name}={size}" for name, size in chosen.items())
-        warnings.append(f"The engine accepts only {sizes}. Give the sizes that you need with --dim NAME=MIN:OPT:MAX.")
+    warnings += unasked_sizes(recipe, feeds.sizes_of(specs, examples[0]))
     if edition.rtx and engine_options and engine_options.timing_cache:
         warnings.append(f"{edition} has no timing cache, so {engine_options.timing_cache} is not used.")
     conversion = None

@@ -1,6 +1,6 @@
 """Exact rewrites of what TensorRT cannot build. They run only for that target, whatever they cost."""
 
-from onnxopt.passes.legalize import branches, integers, masks, quantized, recurrent
+from onnxopt.passes.legalize import branches, fills, integers, masks, quantized, recurrent
 from onnxopt.passes.rules import Pass
 
 LEGALIZE_PASSES = (
@@ -16,4 +16,5 @@ LEGALIZE_PASSES = (
         ),
     ),
     Pass("trt-integers", (integers.widen,)),
+    Pass("trt-fills", (fills.scalar_for_fill, fills.scalar_into_bias)),
 )

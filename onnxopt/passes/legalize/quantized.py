@@ -87,12 +87,19 @@ def _trailing(node: Node) -> int:
     return 0 if node.inputs[1].shape in ((), (1,)) else node.inputs[0].rank - 1 - axis_of(node, 1)
 
 
+def _extreme(rw: Rewriter, op: str, x: Value) -> Value:
+    """Row by row first: TensorRT fuses that step into the kernel that makes x."""
+    if x.type.shape is not None and x.rank > 1:
+        x = rw.op(op, x, axes=[x.rank - 1], keepdims=1)
+    return rw.op(op, x, keepdims=0)
+
+
 @rule("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node, rw: Rewriter) -> Rewrite:
     """The operator's own definition: the scale and zero point that map [min(x, 0), max(x, 0)] to [0, 255]."""
     x, zero, one = node.inputs[0], rw.scalar(0, FLOAT), rw.scalar(1, FLOAT)
-    least = rw.op("Min", rw.op("ReduceMin", x, keepdims=0), zero)
-    spread = rw.op("Sub", rw.op("Max", rw.op("ReduceMax", x, keepdims=0), zero), least)
+    least = rw.op("Min", _extreme(rw, "ReduceMin", x), zero)
+    spread = rw.op("Sub", rw.op("Max", _extreme(rw, "ReduceMax", x), zero), least)
     scale = rw.op("Where", rw.op("Equal", spread, zero), one, rw.op("Div", spread, rw.scalar(255, FLOAT)))
     point = rw.op("Round", rw.op("Clip", rw.op("Neg", rw.op("Div", least, scale)), min=0, max=255))
     rw.warn(_COST)

@@ -29,7 +29,8 @@ def covering(feeds: Sequence[Feed]) -> Profile:
         if isinstance(first, np.ndarray | np.generic):
             arrays = [np.asarray(feed.get(name, first)) for feed in feeds]
             shapes[name] = _span([array.shape for array in arrays])
-            if first.dtype.kind == "i" and first.ndim <= 1 and first.size <= _MAX_SHAPE_TENSOR:
+            is_small = first.ndim <= 1 and first.size <= _MAX_SHAPE_TENSOR
+            if first.dtype.kind == "i" and is_small and shapes[name].min == shapes[name].max:
                 values[name] = _span([tuple(array.reshape(-1).tolist()) for array in arrays])
     return Profile(shapes, values)
 

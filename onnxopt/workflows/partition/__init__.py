@@ -15,7 +15,7 @@ from onnxopt.analysis.shapes import Shapes
 from onnxopt.errors import InputError, OnnxoptError
 from onnxopt.graph import Model, Node, load
 from onnxopt.runtime import feeds
-from onnxopt.runtime.chain import MANIFEST, Link, Manifest, read_manifest, replay_chain
+from onnxopt.runtime.chain import MANIFEST, Link, Manifest, models_of, read_manifest, replay_chain
 from onnxopt.runtime.comparison import Tolerance, compare_outputs, worst
 from onnxopt.runtime.feed_files import Inputs, load_feeds
 from onnxopt.runtime.interface import input_specs, precision_of
@@ -27,7 +27,7 @@ from onnxopt.runtime.tensorrt import profiles
 from onnxopt.runtime.tensorrt.edition import find_edition
 from onnxopt.runtime.tensorrt.options import EngineOptions, Span
 from onnxopt.workflows import optimize as optimizing
-from onnxopt.workflows.build import BuildResult, StrPath, build_file, refuse_overwriting
+from onnxopt.workflows.build import BuildResult, StrPath, build_file, refuse_overwriting, unasked_sizes
 from onnxopt.workflows.partition import pieces
 from onnxopt.workflows.partition.plan import Cut, plan
 from onnxopt.workflows.verification import Verification, doubt
@@ -136,10 +136,10 @@ def _excluded(model: Model, wanted: Sequence[str]) -> list[Blocker]:
 
 
 def _examples(recording: Recording, recipe: Recipe, ranges: profiles.Ranges) -> list[Feed]:
-    """The feeds that the engines must accept: the recorded ones, and one at each end of the given ranges."""
+    """The feeds that the engines must accept: the first, the given ones, and one at each end of the given ranges."""
     first = recording.cases[0]
     ends = [first.sizes | sizes for sizes in ranges.sizes if not sizes.items() <= first.sizes.items()]
-    return [*(case.feed for case in recording.cases), *(feeds.generate(recipe.specs, s, 0, first.feed) for s in ends)]
+    return [first.feed, *recipe.given, *(feeds.generate(recipe.specs, s, 0, first.feed) for s in ends)]
 
 
 def _verify(
@@ -153,8 +153,8 @@ def _verify(
     return Verification(doubt(recording, outputs), tuple(case.sizes for case in recording.cases), outputs)
 
 
-def _files(folder: Path, manifest: Manifest) -> set[Path]:
-    models = [folder / link.model for link in manifest.pieces]
+def _files(folder: Path) -> set[Path]:
+    manifest, models = read_manifest(folder), models_of(folder)
     data = (file for model in models if model.is_file() for file in load(model).data_files)
     return {*models, *data, *(folder / link.engine for link in manifest.pieces if link.engine)}
 
@@ -163,8 +163,8 @@ def _publish(staged: Path, folder: Path, original: Model) -> None:
     """Replace an earlier partition. While its files are being replaced, the folder has no manifest."""
     earlier: set[Path] = set()
     with contextlib.suppress(InputError):
-        earlier = _files(folder, read_manifest(folder))
-    files = [*sorted(_files(staged, read_manifest(staged))), staged / MANIFEST]
+        earlier = _files(folder)
+    files = [*sorted(_files(staged)), staged / MANIFEST]
     for file in (*earlier, *(folder / file.name for file in files)):
         refuse_overwriting(file, original)
     folder.mkdir(exist_ok=True)
@@ -223,13 +223,16 @@ def partition(
         )
         made = cutter.run(blockers, min_size)
         outputs = list(dict.fromkeys(info.name for info in original.graph.output_infos))
-        manifest = Manifest([spec.name for spec in specs], outputs, [link for _, link, _ in made])
+        links = [dataclasses.replace(link, kernels=build.kernels if build else None) for _, link, build in made]
+        origin = Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
+        manifest = Manifest(origin, recording.cases[0].sizes, [spec.name for spec in specs], outputs, links)
         try:
             (staged / MANIFEST).write_bytes(manifest.to_json())
             verification = _verify(staged, recording, Tolerance(rtol, atol, precision_of(original)), libs, child)
             _publish(staged, folder, original)
         except OSError as error:
             raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another place.") from error
+    warnings += unasked_sizes(recipe, recording.cases[0].sizes)
     warnings += [f"Not verified: {verification.reason}"] * bool(verification.reason)
     if not any(build for _, _, build in made):
         warnings.append(f"No part of {min_size} nodes or more builds in TensorRT. Try a lower --min-size.")
