@@ -1,7 +1,8 @@
 # Each target sets up .venv by itself, and needs only Python 3.11 or later.
 PYTHON ?= python3
 BIN := .venv/bin
-MODEL ?= models/attention.onnx
+MODEL := models/attention.onnx
+SIZES := --dim batch=1 --dim length=128
 
 # TensorRT-RTX, which builds engines without a GPU, has wheels for x86-64 Linux and Windows only.
 HAS_RTX := $(filter Linux-x86_64,$(shell uname -s)-$(shell uname -m))
@@ -14,11 +15,11 @@ endif
 
 demo: .venv/ready
 	mkdir -p build
-	$(BIN)/onnxopt optimize $(MODEL) -o build/demo.onnx
+	$(BIN)/onnxopt optimize $(MODEL) -o build/demo.onnx $(SIZES)
 ifdef HAS_RTX
-	$(BIN)/onnxopt build build/demo.onnx -o build/demo.engine
+	$(BIN)/onnxopt build build/demo.onnx -o build/demo.engine $(SIZES)
 endif
-	$(BIN)/onnxopt bench $(MODEL) build/demo.onnx
+	$(BIN)/onnxopt bench $(MODEL) build/demo.onnx $(SIZES)
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 8
