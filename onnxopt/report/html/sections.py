@@ -34,7 +34,8 @@ def latencies(title: str, timed: Sequence[tuple[str, Latency, str]]) -> Html | N
         figures = (f"{ms:.3g}" if ms < 999.5 else f"{ms:,.0f}" for ms in (latency.median_ms, latency.p95_ms))
         rows.append([[_keyed(label, colour), tag("div.muted", remark)], plot, *figures])
     rows.append(["", charts.axis(scale), "", ""])
-    explanation = f"{len(timed[0][1].samples_ms):,} interleaved rounds. The line marks the median, and the last bin holds all slower rounds."
+    rounds = len(timed[0][1].samples_ms)
+    explanation = f"{rounds:,} interleaved rounds. The line marks the median, and the last bin holds all slower rounds."
     return card(title, explanation, table(["Model", "Milliseconds per run", "Median", "p95"], rows, "<=>>"))
 
 

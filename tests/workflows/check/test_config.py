@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from onnxopt.errors import InputError
-from onnxopt.workflows.check import config
+from onnxopt.workflows.check import config, settings
 
 FORMAT_1 = Path(__file__).parent / "format1" / "onnxopt.toml"
 ACCENTED = "mes modèles/tiny réseau.onnx"
@@ -166,3 +166,10 @@ def test_fuzzed_files_load_or_give_a_message():
         except InputError as error:
             assert "onnxopt.toml" in str(error)
     assert 100 < loaded < 1400
+
+
+def test_the_manual_s_example_loads():
+    manual = (Path(__file__).parents[3] / "docs" / "ci.md").read_text("utf-8")
+    found = entries(manual.split("```toml")[1].split("```")[0])
+    assert list(found) == ["encoder-fp16", "models/a", "models/b", "models/deep/c[1]", "models/encoder"]
+    assert all(f"`{key}`" in manual for key in settings.OPTIMIZE)

@@ -1,0 +1,27 @@
+"""onnxopt inspect"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxopt.cli import options
+from onnxopt.cli.console import Console, command
+
+
+@command
+@click.argument("model", type=options.PATH)
+@options.target
+@options.feeds
+@click.option("--all", "everything", is_flag=True, help="List every value's shape, and cut no list short.")
+def inspect(console: Console, model: Path, everything: bool, **arguments: Any) -> None:
+    """Show MODEL's shapes, costs, shuffles, fusion groups and TensorRT blockers.
+
+    Each shuffle that optimizing would leave is listed with the reason. Nothing is run, built or written.
+    """
+    from onnxopt.report.inspect import render
+    from onnxopt.workflows.inspect import inspect
+
+    console.show(inspect(model, progress=console.progress, **arguments), lambda result: render(result, everything))

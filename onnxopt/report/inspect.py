@@ -1,0 +1,99 @@
+"""What `inspect` found, for a terminal."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Sequence
+
+from onnxopt.report.text import byte_size, plain, plural, sizes, table
+from onnxopt.workflows.inspect import InspectResult, Shuffle
+
+_ROWS, _NAMES = 20, 2
+_KINDS = {False: "a copy", True: "a view", None: "perhaps a copy"}
+
+
+def render(result: InspectResult, everything: bool = False) -> str:
+    """Long lists are cut short, unless `everything` is asked for."""
+    shorten = functools.partial(_shorten, everything)
+
+    def listing(headers: Sequence[str], rows: Sequence[Sequence[object]], align: str) -> list[str]:
+        lines = table(headers, rows, align).split("\n") if rows else []
+        return lines[:2] + shorten(lines[2:], _ROWS)
+
+    def findings(cases: Sequence[tuple[str, str, str]]) -> list[str]:
+        """Each case is what it is, what there is to say of it, and a node. Nodes that are alike share an entry."""
+        nodes: dict[tuple[str, str], list[str]] = {}
+        for what, remark, node in cases:
+            nodes.setdefault((plain(what), plain(remark)), []).append(plain(node))
+        entries = [
+            f"{len(names):,} × {what}\n    {remark}\n    at {', '.join(shorten(names, _NAMES))}"
+            for (what, remark), names in nodes.items()
+        ]
+        return shorten(entries, _ROWS)
+
+    inferred = {value.name: _shape(value.shape) for value in result.values}
+    interface = [("input", name, kind, "") for name, kind in result.inputs.items()]
+    interface += [("output", name, kind, inferred.get(name, "")) for name, kind in result.outputs.items()]
+    values = [(v.name, v.op, v.dtype + _shape(v.shape)) for v in result.values if everything or not v.resolved]
+    resolved = sum(value.resolved for value in result.values)
+    operators = [
+        (c.op, f"{c.count:,}", _flops(c.flops), *(byte_size(n) if n else "" for n in (c.traffic_bytes, c.weight_bytes)))
+        for c in result.operators
+    ]
+    remaining = sorted(result.remaining_shuffles, key=lambda s: (s.view is not False, -(s.bytes or 0)))
+    groups = [(" ".join(ops), count) for ops, count in Counter(g.ops for g in result.fusion_groups).most_common()]
+    parts = [
+        _headline(result),
+        listing(["", "Name", "Declared", "Inferred"], interface, "<<<<"),
+        [
+            f"Shapes: the inputs' sizes determine {resolved:,} of {plural(len(result.values), 'value')}.",
+            *listing(["Value" if everything else "Undetermined value", "Made by", "Type"], values, "<<<"),
+        ],
+        listing(["Operator", "Count", "Arithmetic", "Traffic", "Weights"], operators, "<"),
+        [
+            f"Shuffles: {_tally(result.shuffles)}. After optimizing for {result.target}: {_tally(remaining)}.",
+            *findings([(_describe(s), f"Stays because {s.reason}.", s.node) for s in remaining]),
+        ],
+        [f"Fusion groups: {len(result.fusion_groups):,}.", *listing(["Elementwise kernel", "Times"], groups, "<")],
+        [
+            f"TensorRT blockers: {len(result.blockers) or 'none known'}.",
+            *findings([(f"{b.op}: {b.problem}.", b.remedy, b.node) for b in result.blockers]),
+        ],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+
+def _shorten(everything: bool, items: list[str], most: int) -> list[str]:
+    if everything or len(items) <= most + 1:
+        return items
+    return [*items[:most], f"and {len(items) - most:,} more (--all)"]
+
+
+def _headline(result: InspectResult) -> list[str]:
+    opsets = ", ".join(f"{domain} {version}" for domain, version in result.opsets.items())
+    least = "" if all(value.resolved for value in result.values) else "at least "
+    totals = f"{least}{_flops(result.flops) or '0 FLOP'} and {byte_size(result.traffic_bytes)} of traffic before fusion"
+    return [
+        plain(f"{result.model or 'Model'}: IR {result.ir_version}, {opsets}"),
+        f"{plural(result.nodes, 'node')}, {byte_size(result.weight_bytes)} of weights, {totals}",
+        *[f"Counted at {sizes(result.sizes)}"] * bool(result.sizes),
+    ]
+
+
+def _shape(shape: Sequence[int | str] | None) -> str:
+    return f"[{'...' if shape is None else ', '.join(map(str, shape))}]"
+
+
+def _flops(count: int) -> str:
+    return byte_size(count).removesuffix("B") + "FLOP" if count else ""
+
+
+def _describe(shuffle: Shuffle) -> str:
+    size = "" if shuffle.bytes is None else f" of {byte_size(shuffle.bytes)}"
+    return f"{shuffle.op} {_shape(shuffle.source)} -> {_shape(shuffle.shape)}, {_KINDS[shuffle.view]}{size}"
+
+
+def _tally(shuffles: Sequence[Shuffle]) -> str:
+    copies = [shuffle.bytes or 0 for shuffle in shuffles if shuffle.view is False]
+    return f"{len(shuffles):,}" + (f", of which {len(copies):,} must copy {byte_size(sum(copies))}" if copies else "")

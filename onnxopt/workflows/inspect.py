@@ -1,0 +1,209 @@
+"""What a model is made of, what it costs, and what keeps it from being faster."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnxopt.analysis.blockers import Blocker, find_blockers, label
+from onnxopt.analysis.cost import Kind, work
+from onnxopt.analysis.groups import fusion_groups
+from onnxopt.analysis.shapes import Shapes
+from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.views import views
+from onnxopt.errors import BackendUnavailableError
+from onnxopt.graph import Model, Node, Value
+from onnxopt.passes import pipeline
+from onnxopt.runtime import ort
+from onnxopt.runtime.feed_files import Inputs, load_feeds
+from onnxopt.runtime.feeds import resolve_sizes, sizes_of, symbols_of
+from onnxopt.runtime.interface import input_specs
+from onnxopt.runtime.isolation import Progress
+from onnxopt.runtime.tensorrt.edition import find_edition
+from onnxopt.symbolic import is_resolved, symbol
+from onnxopt.workflows.declarations import declared_inputs, declared_outputs, dtype_name
+from onnxopt.workflows.sources import ModelLike, source_of
+from onnxopt.workflows.summary import SHUFFLES, summarize
+
+
+@dataclass(frozen=True)
+class ValueType:
+    """What shape inference proves of a node's result."""
+
+    name: str
+    op: str
+    dtype: str
+    shape: tuple[int | str, ...] | None
+    """Numbers, expressions over the inputs' dimensions, and "?". None where even the rank is unknown."""
+    resolved: bool
+    """Whether the inputs' sizes determine it."""
+
+
+@dataclass(frozen=True)
+class OperatorCost:
+    op: str
+    count: int
+    flops: int
+    """Multiplications and additions in matrix products, convolutions and recurrences."""
+    traffic_bytes: int
+    """Activations read and written if nothing were fused. A reshape has none."""
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    node: str
+    op: str
+    source: tuple[int | str, ...] | None
+    shape: tuple[int | str, ...] | None
+    bytes: int | None
+    view: bool | None
+    """Whether a runtime with strides can do without a copy. None where a rank is unknown."""
+    reason: str = ""
+    """Why optimizing leaves it. Empty for one that optimizing removes or rewrites."""
+
+
+@dataclass(frozen=True)
+class FusionGroup:
+    """Elementwise nodes that can run as one kernel."""
+
+    nodes: tuple[str, ...]
+    ops: tuple[str, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectResult:
+    """All but `remaining_shuffles` describes the model as it is. A subgraph's nodes count once."""
+
+    model: Path | None
+    ir_version: int
+    opsets: Mapping[str, int]
+    inputs: Mapping[str, str]
+    outputs: Mapping[str, str]
+    sizes: Mapping[str, int]
+    """The example size of each dynamic dimension, at which bytes and arithmetic are counted."""
+    nodes: int
+    weight_bytes: int
+    flops: int
+    traffic_bytes: int
+    operators: Sequence[OperatorCost]
+    values: Sequence[ValueType]
+    shuffles: Sequence[Shuffle]
+    target: str
+    remaining_shuffles: Sequence[Shuffle]
+    """Those of the model once it is optimized for `target`."""
+    fusion_groups: Sequence[FusionGroup]
+    blockers: Sequence[Blocker]
+
+
+def inspect(
+    model: ModelLike,
+    *,
+    target: str = "portable",
+    inputs: Inputs = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+    progress: Progress | None = None,
+) -> InspectResult:
+    """Describe a model without running it. To learn which shuffles must stay, a copy is optimized in memory."""
+    source = source_of(model)
+    loaded = source.open()
+    specs = input_specs(loaded)
+    feeds = load_feeds(inputs, specs)
+    given = (sizes_of(specs, feeds[0]) if feeds else {}) | resolve_sizes(specs, shapes, dims)
+    plan = pipeline.Plan(target, sizes=given)
+    Shapes(loaded)
+    sizes, summary, nodes = ExampleSizes(loaded, given), summarize(loaded), list(loaded.graph.walk())
+    operators, own = _operator_costs(nodes, sizes), _shuffles(loaded, sizes)
+    result = InspectResult(
+        model=source.path,
+        ir_version=loaded.shell.ir_version,
+        opsets={domain or "ai.onnx": version for domain, version in loaded.opsets.items()},
+        inputs=declared_inputs(loaded),
+        outputs=declared_outputs(loaded),
+        sizes={name: sizes.dim(symbol(name)) for name in symbols_of(specs)},
+        nodes=summary.nodes,
+        weight_bytes=summary.weight_bytes,
+        flops=sum(cost.flops for cost in operators),
+        traffic_bytes=sum(cost.traffic_bytes for cost in operators),
+        operators=operators,
+        values=[_value_type(value, node) for node in nodes for value in node.outputs if value.name and not value.const],
+        shuffles=(),
+        target=target,
+        remaining_shuffles=(),
+        fusion_groups=[
+            FusionGroup(tuple(map(label, group.nodes)), tuple(node.op for node in group.nodes))
+            for group in fusion_groups(loaded.graph)
+        ],
+        blockers=find_blockers(loaded, rtx=_is_rtx()),
+    )
+    reasons: dict[Node, dict[str, None]] = {}
+    for (node, _), reason in pipeline.run(loaded, plan, ort.evaluate, progress).refusals.items():
+        reasons.setdefault(node, {})[reason] = None
+    remaining = {
+        node: replace(shuffle, reason="; ".join(reasons.get(node, ())) or _surroundings(node))
+        for node, shuffle in _shuffles(loaded, sizes).items()
+    }
+    shuffles = [replace(s, reason=remaining[node].reason) if node in remaining else s for node, s in own.items()]
+    return replace(result, shuffles=shuffles, remaining_shuffles=list(remaining.values()))
+
+
+def _is_rtx() -> bool:
+    """With no TensorRT installed, assume the edition that builds less."""
+    with contextlib.suppress(BackendUnavailableError):
+        return find_edition().rtx
+    return True
+
+
+def _shape(value: Value) -> tuple[int | str, ...] | None:
+    shape = value.type.shape
+    return (
+        None if shape is None else tuple(d if isinstance(d, int) else str(d) if is_resolved(d) else "?" for d in shape)
+    )
+
+
+def _is_resolved(value: Value) -> bool:
+    return value.type.shape is not None and all(map(is_resolved, value.shape))
+
+
+def _value_type(value: Value, node: Node) -> ValueType:
+    return ValueType(value.name or "", node.op, dtype_name(value.dtype), _shape(value), _is_resolved(value))
+
+
+def _operator_costs(nodes: Sequence[Node], sizes: ExampleSizes) -> list[OperatorCost]:
+    """The costliest first. A node with a size that only a run can tell adds no arithmetic and no traffic."""
+    by_op: dict[str, list[Node]] = {}
+    for node in nodes:
+        by_op.setdefault(node.op, []).append(node)
+    costs = []
+    for op, alike in by_op.items():
+        sized = (node for node in alike if all(_is_resolved(v) for v in (*node.inputs, *node.outputs) if v.name != ""))
+        works = [work(node, sizes) for node in sized]
+        traffic = sum(w.read + w.written for w in works if w.kind not in (Kind.SHAPE, Kind.RESHAPE))
+        weights = {tensor for node in alike for value in node.inputs if (tensor := value.const or value.default)}
+        costs.append(OperatorCost(op, len(alike), sum(w.flops for w in works), traffic, sum(t.nbytes for t in weights)))
+    return sorted(costs, key=lambda cost: (-cost.flops, -cost.traffic_bytes, -cost.count, cost.op))
+
+
+def _shuffles(model: Model, sizes: ExampleSizes) -> dict[Node, Shuffle]:
+    found = {}
+    for node, is_view in views(model).items():
+        if node.op in SHUFFLES:
+            source, shape = _shape(node.input(0)), _shape(node.output)
+            size = sizes.bytes(node.output) if _is_resolved(node.output) else None
+            found[node] = Shuffle(
+                label(node), node.op, source, shape, size, None if None in (source, shape) else is_view
+            )
+    return found
+
+
+def _surroundings(shuffle: Node) -> str:
+    """The reason for a shuffle that no pass has tried to move, such as one that the last stage wrote."""
+    source = shuffle.input(0)
+    before = source.producer.op if source.producer else "a weight" if source.const else "an input"
+    readers = ("an output" if node is node.graph.sink else node.op for node in shuffle.output.consumers)
+    if shuffle.output.type.data is not None:
+        return "it is part of the arithmetic on shapes"
+    return f"no pass has a cheaper form for it between {before} and {', '.join(dict.fromkeys(readers)) or 'nothing'}"
