@@ -13,6 +13,9 @@ from onnxopt.runtime.ort import OrtRunner
 
 MODELS = Path(__file__).parent.parent / "models"
 AFFINE = "g (float[n, 3] x) => (float[n, 3] y) <float[3] w = {1, 2, 3}> { t = Mul (x, w) y = Add (t, w) }"
+ENDLESS = """g (float x) => (float y) <int64 trips = {1000000000000}, bool go = {1}> {
+    y = Loop (trips, go, x) <body = b (int64 i, bool c, float v) => (bool d, float w) { d = Identity (c) w = Sin (v) }>
+}"""
 
 
 def parse(text, opset=18, ir_version=9, **weights):

@@ -29,7 +29,7 @@ _NOISE: dict[Precision, _Noise] = {
     "tf32": _Noise(1e-2, 5e-3, 1e-4),
     "fp16": _Noise(1e-2, 1e-2, 1e-4),
     "bf16": _Noise(5e-2, 5e-2, 1e-3),
-    "int8": _Noise(5e-2, 8e-2, 1e-4),  # a last-bit change before a quantizer is a whole step after it
+    "int8": _Noise(2e-2, 5e-2, 1e-4),  # a last-bit change before a quantizer is a whole step after it
 }
 _PRECISION_OF: dict[str, Precision] = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _MASK_FILL = -1e4  # values from here down stand for minus infinity, and say nothing of an output's scale

@@ -95,9 +95,19 @@ class OrtRunner(Runner):
         except Exception as error:
             raise RunError(_gist(error)) from error
 
-    def cancel(self) -> None:
-        """From another thread: make the current run and all later ones fail."""
-        self._run_options.terminate = True
+    def run_within(self, seconds: float, feed: Feed) -> Outputs:
+        """Like `run`, but give up at the first node that starts later than this."""
+        watchdog = threading.Timer(seconds, setattr, (self._run_options, "terminate", True))
+        watchdog.start()
+        try:
+            return self.run(feed)
+        except RunError as error:
+            if self._run_options.terminate:
+                raise RunError(f"One run takes more than {seconds:.3g} s.") from error
+            raise
+        finally:
+            watchdog.cancel()
+            self._run_options = library().RunOptions()
 
     def profile(self, feed: Feed, runs: int = 5) -> list[tuple[str, str, float]]:
         with tempfile.TemporaryDirectory() as folder, self._twin(profile_to=Path(folder, "profile")) as twin:
@@ -144,12 +154,7 @@ def evaluate(model: onnx.ModelProto) -> list[NDArray[Any]] | None:
     """The outputs of a model without inputs, or None if the runtime cannot compute them in good time."""
     try:
         with OrtRunner(model.SerializeToString(), optimize=False, threads=1) as runner:
-            watchdog = threading.Timer(FOLDING_SECONDS, runner.cancel)
-            watchdog.start()
-            try:
-                outputs = list(runner.run({}).values())
-            finally:
-                watchdog.cancel()
+            outputs = list(runner.run_within(FOLDING_SECONDS, {}).values())
     except RunError:
         return None
     return outputs if all(hasattr(output, "dtype") for output in outputs) else None

@@ -14,7 +14,7 @@ from onnxopt.runtime import feeds
 from onnxopt.runtime.comparison import Tolerance, compare_outputs
 from onnxopt.runtime.isolation import Child, notify
 from onnxopt.runtime.ort import OrtRunner
-from onnxopt.runtime.runner import Feed, Outputs, RunError, Runner
+from onnxopt.runtime.runner import Feed, Outputs, RunError
 
 HANG_SECONDS = 600.0
 _SEARCH_SECONDS, _SEARCH_ATTEMPTS = 20.0, 300
@@ -34,6 +34,8 @@ class Recipe:
     vary: bool = True
     """Whether to add a feed of another size, where all others have one size and the model is dynamic."""
     custom_op_libs: Sequence[Path] = ()
+    patience: float = HANG_SECONDS
+    """The seconds that a run on generated inputs may take."""
     typical: bool = False
     """Whether sizes that are left open should be realistic rather than small."""
 
@@ -77,7 +79,7 @@ def record(model: Path, recipe: Recipe) -> Recording:
 
 
 def _search(
-    runner: Runner, recipe: Recipe, candidates: Iterator[dict[str, int]], seed: int, like: Feed | None = None
+    runner: OrtRunner, recipe: Recipe, candidates: Iterator[dict[str, int]], seed: int, like: Feed | None = None
 ) -> Case:
     """The first of the candidate sizes at which the model runs."""
     failures: list[Exception] = []
@@ -88,7 +90,7 @@ def _search(
             feed = feeds.generate(
                 recipe.specs, {**dict.fromkeys(feeds.symbols_of(recipe.specs), 1), **sizes}, seed, like
             )
-            return Case(feed, runner.run(feed), sizes, generated=True)
+            return Case(feed, runner.run_within(recipe.patience, feed), sizes, generated=True)
         except (RunError, InputError) as failure:
             failures.append(failure)
         if time.monotonic() > deadline:

@@ -33,6 +33,8 @@ from onnxopt.workflows.summary import Summary, summarize
 from onnxopt.workflows.tune import Tuning, search
 from onnxopt.workflows.verification import Verification, Verifier
 
+_PATIENCE_SECONDS = 20.0  # and one more for each megabyte of weights
+
 
 @dataclass(frozen=True)
 class PassReport:
@@ -115,6 +117,8 @@ def optimize(
     changes = Changes(freeze_defaults, set_inputs or {}, outputs, io_layouts or {})
     changes, recipe, sizes = prepare(original, changes, inputs, shapes or {}, dims or {}, fix_shapes)
     recipe = dataclasses.replace(recipe, custom_op_libs=[Path(path) for path in custom_op_libs])
+    if not sizes:  # the inputs will be small, so only large weights or a runaway loop can make a run long
+        recipe = dataclasses.replace(recipe, patience=_PATIENCE_SECONDS + before.weight_bytes / 1e6)
     _require_usable([destination, choices if tune else None], recipe.custom_op_libs)
     plan = load_choices(Path(choices), plan) if choices and not tune else dataclasses.replace(plan, sizes=sizes)
     tuning: Tuning | None = None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxopt.errors import OnnxoptError
@@ -15,6 +15,8 @@ from onnxopt.runtime.comparison import Difference, Tolerance, compare, compare_o
 from onnxopt.runtime.isolation import Child, Progress
 from onnxopt.runtime.recording import Recipe, Recording, record, replay
 from onnxopt.runtime.runner import Outputs, RunError
+
+_MOST_ROUNDING = 1e-3  # of an output's scale; a larger change is not put down to rounding
 
 
 class MismatchError(OnnxoptError):
@@ -56,7 +58,7 @@ class Verifier:
     def _compare(
         self, model: Path, recording: Recording, optimize: bool, tolerance: Tolerance
     ) -> list[list[Difference]]:
-        """Each feed's differences. What the runtime's optimizations do to the original too is not held against it."""
+        """Each feed's differences."""
         setting = f"with the runtime's optimizations {'on' if optimize else 'off'}"
         try:
             actual = self._replay(model, recording, optimize)
@@ -67,9 +69,9 @@ class Verifier:
         if recording.unstable:
             return []
         rows = [compare_outputs(c.outputs, got, tolerance) for c, got in zip(recording.cases, actual, strict=True)]
-        if optimize and _first_wrong(rows) and (expected := self._optimized_by_runtime):
-            for row, want, got in zip(rows, expected, actual, strict=True):
-                row[:] = [d if d.agrees else compare(d.output, want[d.output], got[d.output], tolerance) for d in row]
+        if _first_wrong(rows) and (also := self._optimized_by_runtime):
+            for row, case, on, got in zip(rows, recording.cases, also, actual, strict=True):
+                row[:] = [d if d.agrees else _second_look(d, case.outputs, on, got, optimize, tolerance) for d in row]
         if wrong := _first_wrong(rows):
             raise MismatchError(f"the output {wrong.output!r} differs {setting}: {wrong.problem}")
         return rows
@@ -84,6 +86,24 @@ class Verifier:
     def _replay(self, model: Path, recording: Recording, optimize: bool) -> list[Outputs]:
         feeds = [case.feed for case in recording.cases]
         return self._child.call(replay, model, feeds, optimize, self._recipe.custom_op_libs, progress=self._progress)
+
+
+def _second_look(
+    found: Difference, off: Outputs, on: Outputs, actual: Outputs, optimize: bool, tolerance: Tolerance
+) -> Difference:
+    """Weigh a difference against what the runtime's own optimizations do to the original.
+
+    They show how far the model amplifies rounding, and where they are wrong they are so for the result too.
+    """
+    name = found.output
+    if name not in actual:
+        return found
+    own = compare(name, off[name], on[name])
+    is_rounding = 0 < own.max_rel < _MOST_ROUNDING and found.max_abs <= 4 * own.max_abs
+    if is_rounding and tolerance.rtol is None and tolerance.atol is None:
+        return replace(found, agrees=True, problem="")
+    other = compare(name, on[name], actual[name], tolerance)
+    return other if optimize and other.agrees else found
 
 
 def _first_wrong(rows: list[list[Difference]]) -> Difference | None:

@@ -12,7 +12,7 @@ import pytest
 import onnxopt
 from onnxopt.cli import main
 from onnxopt.passes.catalog import PASSES
-from tests.examples import cli, declared_shape, normal, parse, run, write
+from tests.examples import ENDLESS, cli, declared_shape, normal, parse, run, write
 
 MATMUL = "g (float[n, 64] x) => (float[n, 64] y) { y = MatMul (x, w) }"
 
@@ -169,12 +169,7 @@ def test_an_error_is_json_too_and_has_a_traceback_only_on_request():
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_during_verification_leaves_nothing_behind(folder, number):
-    write(
-        folder / "m.onnx",
-        """g (float x) => (float y) <int64 trips = {1000000000000}, bool go = {1}> {
-        y = Loop (trips, go, x) <body = b (int64 i, bool c, float v) => (bool d, float w) {
-            d = Identity (c) w = Sin (v) }> }""",
-    )
+    write(folder / "m.onnx", ENDLESS)
     arguments = [sys.executable, "-m", "onnxopt", "optimize", "m.onnx", "-v"]
     allow_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores them
     with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=allow_interrupts) as process:

@@ -6,7 +6,7 @@ from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.runtime import ort
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.tensorrt.edition import find_gpu
-from tests.examples import normal, parse, run, write
+from tests.examples import ENDLESS, normal, parse, run, write
 
 
 @pytest.mark.parametrize(
@@ -32,10 +32,7 @@ def test_evaluate():
 
 def test_evaluate_gives_up_on_an_endless_loop(monkeypatch):
     monkeypatch.setattr(ort, "FOLDING_SECONDS", 0.05)
-    text = """g () => (float y) <int64 trips = {1000000000000}, bool go = {1}, float s = {1}> {
-        y = Loop (trips, go, s) <body = b (int64 i, bool c, float v) => (bool d, float w) { d = Identity (c) w = Neg (v) }>
-    }"""  # noqa: E501
-    assert ort.evaluate(parse(text)) is None
+    assert ort.evaluate(parse(ENDLESS.replace("(float x) => (float y) <", "() => (float y) <float x = {1}, "))) is None
 
 
 @pytest.mark.skipif(not isinstance(find_gpu(), str), reason="there is a GPU")

@@ -1,5 +1,7 @@
+import contextlib
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,8 +14,9 @@ from onnxopt.graph import Tensor
 from onnxopt.passes import pipeline
 from onnxopt.passes.catalog import PASSES, Entry
 from onnxopt.runtime import recording
+from onnxopt.runtime.comparison import Tolerance
 from onnxopt.workflows import verification
-from tests.examples import AFFINE, MODELS, cli, normal, parse, run, write
+from tests.examples import AFFINE, ENDLESS, MODELS, cli, normal, parse, run, write
 from tests.runtime import faults
 
 
@@ -125,6 +128,23 @@ def test_not_verified_is_saved_with_the_reason(tmp_path, body, reason):
     result = cli("optimize", path)
     assert result.exit_code == 0 and "not verified" in result.stdout and reason in result.stdout
     assert (tmp_path / "m.opt.onnx").exists()
+
+
+def test_an_endless_loop_is_given_up_on(monkeypatch):
+    monkeypatch.setattr("onnxopt.workflows.optimize._PATIENCE_SECONDS", 0.05)
+    assert "One run takes more than 0.05 s" in onnxopt.optimize(parse(ENDLESS)).verification.reason
+
+
+@pytest.mark.parametrize(("own", "error", "passes"), [(2e-4, 6e-4, True), (2e-4, 2e-3, False), (0.1, -0.1, False)])
+def test_the_tolerance_widens_only_to_the_rounding_that_the_original_shows(own, error, passes):
+    one = np.ones(4, "f")
+    runs = {("original", True): one + own, ("result", False): one + error, ("result", True): one + error}
+    child = SimpleNamespace(
+        submit=lambda *_, progress: lambda: recording.Recording([recording.Case({}, {"y": one}, {}, True)], []),
+        call=lambda replay, model, feeds, optimize, libraries, progress: [{"y": runs[model, optimize]}],
+    )
+    with contextlib.nullcontext() if passes else pytest.raises(verification.MismatchError):
+        assert not verification.Verifier(child, "original", recording.Recipe([])).check("result", Tolerance()).reason
 
 
 def test_strict_fails_what_is_not_verified(tmp_path):
