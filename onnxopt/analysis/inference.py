@@ -12,7 +12,7 @@ from onnxopt.graph import Array, Node, NotConstant, Type, UnknownRank
 from onnxopt.graph.types import bits
 from onnxopt.ops import Invalid, Operator, operator
 from onnxopt.ops.parameters import MAX_ELEMENTS, numbers
-from onnxopt.ops.schemas import derive
+from onnxopt.ops.schemas import derive, outline
 from onnxopt.ops.shapes import COUNTABLE
 from onnxopt.symbolic import Dim, Expr, unknown
 
@@ -32,7 +32,7 @@ def infer(node: Node, opsets: Mapping[str, int]) -> list[Type]:
     except (Invalid, *MALFORMED):
         return []
     except (NotConstant, UnknownRank):
-        return _outline(node, row, opsets)
+        return _roughly(node, row, opsets)
     types = [_bounded(result)] if isinstance(result, Type) else [_bounded(known) for known in result]
     return _with_data(node, row, types) if row.symbolic and types and types[0].dtype in COUNTABLE else types
 
@@ -49,12 +49,12 @@ def is_invalid(node: Node) -> bool:
     return False
 
 
-def _outline(node: Node, row: Operator, opsets: Mapping[str, int]) -> list[Type]:
+def _roughly(node: Node, row: Operator, opsets: Mapping[str, int]) -> list[Type]:
     """Element types and ranks alone: the schemas' sizes are not to be trusted where ours could not be had."""
     types = derive(node, opsets)
     if not types and row.only_moves and node.op != "ConstantOfShape":
         return [Type(node.inputs[0].dtype)] * len(node.outputs)
-    return [Type(known.dtype, known.shape and tuple(unknown() for _ in known.shape)) for known in types]
+    return list(map(outline, types))
 
 
 def _is_tame(dim: Dim) -> bool:

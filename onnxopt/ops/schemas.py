@@ -12,6 +12,8 @@ from onnxopt.graph.writer import node_proto
 from onnxopt.ops.parameters import MAX_ELEMENTS
 from onnxopt.symbolic import Dim, unknown
 
+_PROBE = 5040  # a size that most block sizes and head counts divide
+
 
 def _strip_shapes(proto: TypeProto) -> None:
     match proto.WhichOneof("value"):
@@ -40,10 +42,10 @@ def from_type_proto(proto: TypeProto, dim_for: Callable[[int, str], Dim]) -> Typ
     return Type(tensor.elem_type, shape)
 
 
-def _to_type_proto(known: Type, labels: dict[Dim, str]) -> TypeProto:
+def _to_type_proto(known: Type, spell: Callable[[Dim], int | str]) -> TypeProto:
     if known.container:
         return TypeProto.FromString(known.container)
-    dims = [dim if isinstance(dim, int) else labels.setdefault(dim, f"d{len(labels)}") for dim in known.shape or ()]
+    dims = [dim if isinstance(dim, int) else spell(dim) for dim in known.shape or ()]
     return helper.make_tensor_type_proto(known.dtype, None if known.shape is None else dims)
 
 
@@ -55,6 +57,43 @@ def _is_well_formed(node: Node, definition: defs.OpSchema) -> bool:
     )
 
 
+def _ask(
+    node: Node, definition: defs.OpSchema, opsets: Mapping[str, int], spelling: Mapping[Dim, int | str]
+) -> list[Type]:
+    """The schema's answer, when each symbolic dimension is given as a name or a number."""
+    inputs = [f"in{slot}" if value else "" for slot, value in enumerate(node.inputs)]
+    outputs = [f"out{slot}" if value.name != "" else "" for slot, value in enumerate(node.outputs)]
+    node_proto(node, inputs, outputs, proto := onnx.NodeProto())
+    named = [(label, value) for label, value in zip(inputs, node.inputs, strict=True) if value]
+    types = {label: _to_type_proto(value.type, spelling.__getitem__) for label, value in named}
+    data = {label: v.const.to_proto() for label, v in named if v.const and v.const.size <= MAX_ELEMENTS}
+    imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
+    try:
+        inferred = shape_inference.infer_node_outputs(definition, proto, types, data, opset_imports=imports)
+    except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError):
+        return []
+    dims = {label: dim for dim, label in spelling.items()}
+    return [
+        from_type_proto(inferred[label], lambda _, label: dims.get(label) or unknown()) if label in inferred else Type()
+        for label in outputs
+    ]
+
+
+def _confirmed(answer: Type, probed: Type) -> Type:
+    """Some schemas take a named size for 0, so a size stands only if the answer for plain numbers bears it out."""
+    if answer.shape is None:
+        return answer
+    if probed.shape is None or len(probed.shape) != len(answer.shape):
+        return Type(answer.dtype, tuple(unknown() if isinstance(dim, int) else dim for dim in answer.shape))
+    pairs = zip(answer.shape, probed.shape, strict=True)
+    return Type(answer.dtype, tuple(a if b == (a if isinstance(a, int) else _PROBE) else unknown() for a, b in pairs))
+
+
+def outline(known: Type) -> Type:
+    """The element type and rank alone."""
+    return known._replace(shape=known.shape and tuple(unknown() for _ in known.shape))
+
+
 def derive(node: Node, opsets: Mapping[str, int]) -> list[Type]:
     """The output types that the operator's schema infers; none where it has no schema or rejects the node."""
     domain, _, name = node.op.rpartition("::")
@@ -63,20 +102,11 @@ def derive(node: Node, opsets: Mapping[str, int]) -> list[Type]:
     definition = defs.get_schema(name, opsets[domain], domain)
     if not _is_well_formed(node, definition):
         return []
-    inputs = [f"in{slot}" if value else "" for slot, value in enumerate(node.inputs)]
-    outputs = [f"out{slot}" if value.name != "" else "" for slot, value in enumerate(node.outputs)]
-    proto, labels = onnx.NodeProto(), dict[Dim, str]()
-    node_proto(node, inputs, outputs, proto)
-    named = [(label, value) for label, value in zip(inputs, node.inputs, strict=True) if value]
-    types = {label: _to_type_proto(value.type, labels) for label, value in named}
-    data = {label: v.const.to_proto() for label, v in named if v.const and v.const.size <= MAX_ELEMENTS}
-    imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
-    try:
-        inferred = shape_inference.infer_node_outputs(definition, proto, types, data, opset_imports=imports)
-    except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError):
-        return []
-    dims = {label: dim for dim, label in labels.items()}
-    return [
-        from_type_proto(inferred[label], lambda _, label: dims.get(label) or unknown()) if label in inferred else Type()
-        for label in outputs
-    ]
+    dynamic = dict.fromkeys(d for value in node.inputs for d in value.type.shape or () if not isinstance(d, int))
+    answers = _ask(node, definition, opsets, {dim: f"d{index}" for index, dim in enumerate(dynamic)})
+    if any(value and value.type.shape is None for value in node.inputs):
+        return list(map(outline, answers))
+    if not dynamic:
+        return answers
+    probed = _ask(node, definition, opsets, dict.fromkeys(dynamic, _PROBE)) or [Type()] * len(answers)
+    return list(map(_confirmed, answers, probed))

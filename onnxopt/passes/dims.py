@@ -14,8 +14,6 @@ from onnxopt.passes.twins import Twins, signature
 from onnxopt.symbolic import Atom, Dim, Expr, Shape, less_equal, product
 from onnxopt.symbolic.polynomial import from_atom
 
-INNER_SHAPE_COST = 4
-"""In nodes, for the Shape of a value that is no model input: it must wait for that value, and keeps it from fusing."""
 _SHAPE_RANGE_OPSET, _ALLOW_ZERO_OPSET, _INTEGER_EXTREMA_OPSET = 15, 14, 12
 
 
@@ -113,10 +111,18 @@ def _steps(recipe: _Recipe) -> Iterator[_Step]:
             yield from _steps(operand)
 
 
+def shape_surcharge(source: Value) -> int:
+    """In nodes, what it costs to read the Shape of an inner value: that waits for it, and keeps it from fusing.
+
+    The Cast of an input is as good as the input, because legalization puts one there for types that a target lacks.
+    """
+    cast = source.made_by("Cast")
+    return 3 if (cast.inputs[0] if cast else source).producer else 0
+
+
 def _cost(recipe: _Recipe) -> int:
     reads = {step.operands[0] for step in _steps(recipe) if step.op == "Shape"}
-    inner = sum(isinstance(source, Value) and source.producer is not None for source in reads)
-    return len(set(_steps(recipe))) + inner * (INNER_SHAPE_COST - 1)
+    return len(set(_steps(recipe))) + sum(shape_surcharge(source) for source in reads if isinstance(source, Value))
 
 
 def _build(rw: Rewriter, recipe: _Recipe) -> Value:

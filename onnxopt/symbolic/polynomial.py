@@ -74,6 +74,11 @@ class Expr:
 
     __radd__, __rmul__ = __add__, __mul__
 
+    def __floordiv__(self, other: Dim) -> Dim:
+        from onnxopt.symbolic.algebra import floor_divide  # which builds on this module
+
+        return floor_divide(self, other)
+
     def __neg__(self) -> Dim:
         return self * -1
 

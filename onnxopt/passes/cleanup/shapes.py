@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from onnxopt.graph import Node, Value
 from onnxopt.ops import elements, integers, is_pure, operator
 from onnxopt.ops.parameters import normalized
-from onnxopt.passes.dims import INNER_SHAPE_COST, materialize, plain_reshape
+from onnxopt.passes.dims import materialize, plain_reshape, shape_surcharge
 from onnxopt.passes.rules import Pass, Refusal, Rewrite, Rewriter, rule
 from onnxopt.symbolic import Dim
 
@@ -86,7 +86,7 @@ def _cone(value: Value) -> tuple[int, list[Value]]:
                 sources[node.inputs[0]] = None
             elif operator(node).symbolic:
                 pending += node.inputs
-    return len(seen) + (INNER_SHAPE_COST - 1) * sum(source.producer is not None for source in sources), list(sources)
+    return len(seen) + sum(map(shape_surcharge, sources)), list(sources)
 
 
 def _least_form(value: Value, rw: Rewriter) -> Value:
