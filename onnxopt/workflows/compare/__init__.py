@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from onnxopt.errors import InputError
@@ -89,9 +89,7 @@ def compare(
         ]
         outputs = [worst(list(differences)) for differences in zip(*by_case, strict=True)]
         warnings += _doubts(outputs, recording.unstable)
-        result = CompareResult(
-            source.path, other_source.path, all(d.agrees for d in outputs), outputs, len(cases), warnings=warnings
-        )
+        parting = None
         for case, feed, differences in zip(cases, feeds, by_case, strict=True):
             failing = {
                 d.output: output_names[d.output] for d in differences if not d.agrees and d.output in output_names
@@ -99,11 +97,10 @@ def compare(
             if failing:
                 sides = Side(paths[0], case.feed, list(failing)), Side(paths[1], feed, list(failing.values()))
                 search = Search(*sides, input_names, tolerance, libs, child, Path(scratch), progress)
-                try:
-                    return replace(result, parting=search.locate(None if save is None else Path(save)))
-                except RunError as error:
-                    return replace(result, warnings=[*warnings, f"Cannot tell where the models part: {error}"])
-        return result
+                parting = search.locate(None if save is None else Path(save), warnings)
+                break
+    agrees = all(difference.agrees for difference in outputs)
+    return CompareResult(source.path, other_source.path, agrees, outputs, len(cases), None, parting, warnings)
 
 
 def _output_names(model: Model) -> list[str]:

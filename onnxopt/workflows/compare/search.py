@@ -1,31 +1,25 @@
-"""Running two models that differ with every value exposed, and cutting out the part that shows the difference."""
+"""Running two models that differ with every value exposed, and then the parts that show the difference."""
 
 from __future__ import annotations
 
-import io
-import zipfile
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import onnx
-from onnx import helper
 
-from onnxopt.errors import InputError
-from onnxopt.graph import Graph, Model, Node, Value, atomic_write, load, save
+from onnxopt.graph import Model, Value, load, save
 from onnxopt.runtime.comparison import Difference, Tolerance, compare
 from onnxopt.runtime.isolation import Child, Progress
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.recording import replay
 from onnxopt.runtime.runner import Feed, RunError
-from onnxopt.workflows.compare import parting
+from onnxopt.workflows.compare import excerpt, parting
+from onnxopt.workflows.compare.excerpt import Link
 from onnxopt.workflows.compare.parting import Trace
-from onnxopt.workflows.compare.sketch import Sketch, nearest, sketch
-
-_ROUNDINGS = 100  # values this many roundings apart still count as the same, so one can be fed in for the other
-_RESULT = "result"
+from onnxopt.workflows.compare.sketch import Sketch, sketch
 
 
 @dataclass(frozen=True)
@@ -71,57 +65,62 @@ class Search:
     scratch: Path
     progress: Progress | None
 
-    def locate(self, folder: Path | None) -> Parting:
+    def locate(self, folder: Path | None, warnings: list[str]) -> Parting | None:
         """Find the parting, and save an excerpt if there is a folder for it."""
-        a, b = self._trace(self.first, "first"), self._trace(self.second, "second")
-        if not (found := parting.find(a, b)):
-            raise RunError("no single node stands out, so the difference may be rounding that builds up.")
-        return Parting(_place(found[0]), _place(found[1]), self._excerpt(a, b, *found, folder) if folder else None)
+        try:
+            a, b = self._trace(self.first, "first"), self._trace(self.second, "second")
+            if not (culprits := parting.find(a, b)):
+                raise RunError("no node stands out. It may be rounding that builds up, or a constant output.")
+        except RunError as error:
+            warnings.append(f"Cannot tell where the models part: {error}")
+            return None
+        saved = None
+        try:
+            saved = self._excerpt(a, b, culprits, folder) if folder else None
+        except RunError as error:
+            warnings.append(f"No subgraph was saved: {error}")
+        return Parting(_place(culprits[0]), _place(culprits[1]), saved)
 
     def _trace(self, side: Side, title: str) -> Trace:
         if self.progress:
             self.progress(f"Tracing the {title} model")
         model, exposed = load(side.path), self.scratch / f"{title}.traced.onnx"
         graph = model.graph
-        failing = [
-            value for value, info in zip(graph.outputs, graph.output_infos, strict=True) if info.name in side.failing
-        ]
+        outputs = dict(zip((info.name for info in graph.output_infos), graph.outputs, strict=True))
         values = parting.activations(graph)
         graph.set_outputs(values, [onnx.ValueInfoProto(name=value.name) for value in values])
         save(model, exposed)
-        return Trace(graph, self.child.call(_sketch_outputs, exposed, side.feed, self.libs), failing)
+        sketches = self.child.call(_sketch_outputs, exposed, side.feed, self.libs)
+        return Trace(graph, sketches, [outputs[name] for name in side.failing])
 
-    def _excerpt(self, a: Trace, b: Trace, culprit: Value, other_culprit: Value, folder: Path) -> Excerpt:
-        """It starts at the last values that agree, and ends at the first that differs and has one layout in both."""
-        matches, noise = nearest(a.sketches, b.sketches, ordered=True), _ROUNDINGS * parting.rounding(a, b)
-        later, other_later = _downstream(a.graph, culprit), _downstream(b.graph, other_culprit)
-        agreeing = {name: match.name for name, match in matches.items() if match.name and match.distance <= noise}
-        ours = {name: name for name in (*agreeing, *self.first.feed) if name not in later}
-        pairs = {**agreeing, **self.input_names}
-        theirs = {pairs[name]: name for name in reversed(ours) if name in pairs}
-        ends = [(name, end) for name in later if name in matches and (end := matches[name].name or "") in other_later]
-        ends = [ends[(1 << power) - 1] for power in range(len(ends).bit_length())]
-        ends.append((a.failing[0].name or "", b.failing[0].name or ""))
-        [values] = self.child.call(replay, self.scratch / "first.traced.onnx", [self.first.feed], False, self.libs)
-        values |= self.first.feed
-        for end, other_end in ends:
-            models = load(self.first.path), load(self.second.path)
-            feed = _cut(models[0], ours, end, values) | _cut(models[1], theirs, other_end, values)
-            declared = {value.name for value in models[0].graph.inputs}
-            models[0].graph.inputs += [_input(name, array) for name, array in feed.items() if name not in declared]
-            results = [self._run(model, feed) for model in models]
-            if not (difference := compare(_RESULT, results[0], results[1], self.tolerance)).agrees:
-                _save(folder, *models, feed)
-                return Excerpt(folder, len(models[0].graph.nodes), len(models[1].graph.nodes), difference)
-        raise RunError("no part of them differs when run alone, so the difference may be rounding that builds up.")
+    def _excerpt(self, a: Trace, b: Trace, culprits: tuple[Value, Value], folder: Path) -> Excerpt:
+        """The shortest that differs by more than the tolerance when it is run alone."""
+        [traced] = self.child.call(replay, self.scratch / "first.traced.onnx", [self.first.feed], False, self.libs)
+        values = {**traced, **self.first.feed}
+        bounds = excerpt.Bounds(a, b, culprits, values)
+        ours, theirs = bounds.starts()
+        ours |= {name: Link(name) for name in self.first.feed}
+        theirs |= {other: Link(name) for name, other in self.input_names.items() if name in self.first.feed}
+        last_resort = Link(self.first.failing[0]), self.second.failing[0]
+        for end, other_end in itertools.chain(bounds.ends(), [last_resort]):
+            first, second = load(self.first.path), load(self.second.path)
+            feed = excerpt.cut(first, ours, end.name, Link(end.name), values)
+            more = excerpt.cut(second, theirs, other_end, end, values)
+            first.graph.inputs += [excerpt.new_input(name, array) for name, array in more.items() if name not in feed]
+            feed |= more
+            difference = compare(excerpt.RESULT, self._run(first, feed), self._run(second, feed), self.tolerance)
+            if not difference.agrees:
+                excerpt.write(folder, first, second, feed)
+                return Excerpt(folder, len(first.graph.nodes), len(second.graph.nodes), difference)
+        raise RunError("none differs when it is run alone.")
 
-    def _run(self, excerpt: Model, feed: Feed) -> Any:
+    def _run(self, part: Model, feed: Feed) -> Any:
         """An excerpt's result, whose type it declares from then on."""
-        save(excerpt, path := self.scratch / "excerpt.onnx")
-        own = {name: feed[name] for value in excerpt.graph.inputs if (name := value.name or "") in feed}
+        save(part, path := self.scratch / "excerpt.onnx")
+        own = {name: feed[name] for value in part.graph.inputs if (name := value.name or "") in feed}
         [outputs] = self.child.call(replay, path, [own], False, self.libs)
         [result] = outputs.values()
-        excerpt.graph.output_infos = [_declaration(_RESULT, result)]
+        part.graph.output_infos = [excerpt.declaration(excerpt.RESULT, result)]
         return result
 
 
@@ -133,66 +132,3 @@ def _sketch_outputs(path: Path, feed: Feed, libs: Sequence[Path]) -> dict[str, S
 def _place(value: Value) -> Place:
     assert value.producer
     return Place(value.producer.name, value.producer.op, value.name or "")
-
-
-def _downstream(graph: Graph, start: Value) -> dict[str, None]:
-    """The names of a value and of all that is computed from it, in order."""
-    reached = {start: None}
-    for node in graph.sorted():
-        if any(value in reached for value in node.operands()):
-            reached |= dict.fromkeys(node.outputs)
-    return {value.name: None for value in reached if value.name}
-
-
-def _cut(model: Model, starts: Mapping[str, str], end: str, values: Feed) -> dict[str, Any]:
-    """Keep what computes `end` from the nearest of `starts`, which maps names to their keys in `values`.
-
-    Returns the feed that is then needed.
-    """
-    graph = model.graph
-    defined = (*graph.inputs, *graph.outputs, *(value for node in graph.nodes for value in node.outputs))
-    last = next(value for value in defined if value.name == end)
-    graph.set_outputs([last], [onnx.ValueInfoProto(name=_RESULT)])
-    inputs: dict[str, Value] = {}
-    kept: dict[Node, None] = {}
-    pending = [last]
-    while pending:
-        value = pending.pop()
-        if (name := starts.get(value.name or "")) and not (value is last and value.producer):
-            graph.replace(value, inputs.setdefault(name, _input(name, values[name])))
-        elif value.producer and value.producer not in kept:
-            kept[value.producer] = None
-            pending += value.producer.operands()
-    for node in [node for node in graph.nodes if node not in kept]:
-        graph.remove(node)
-    defaults = [value for value in graph.inputs if value.uses]
-    graph.inputs, graph.initializers = [*inputs.values(), *defaults], dict.fromkeys(defaults)
-    return {name: values[name] for name in inputs}
-
-
-def _declaration(name: str, array: Any) -> onnx.ValueInfoProto:
-    if not isinstance(array, np.ndarray):
-        raise RunError(f"{name!r} is not a tensor, so it cannot be saved.")
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-
-
-def _input(name: str, array: Any) -> Value:
-    value = Value(name)
-    value.info = _declaration(name, array)
-    return value
-
-
-def _save(folder: Path, first: Model, second: Model, feed: Mapping[str, Any]) -> None:
-    targets = [folder / "first.onnx", folder / "second.onnx"]
-    if any(model.path and model.path.resolve() == target.resolve() for model in (first, second) for target in targets):
-        raise InputError(f"Saving in {folder} would overwrite a model that is being compared. Choose another folder.")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make {folder}: {error.strerror}. Choose another place.") from error
-    with atomic_write(folder / "inputs.npz") as stream, zipfile.ZipFile(stream, "w") as archive:
-        for name, array in feed.items():  # np.savez would take some names for its own keywords
-            np.save(buffer := io.BytesIO(), array.astype(str) if array.dtype == object else array)
-            archive.writestr(f"{name}.npy", buffer.getvalue())
-    save(first, targets[0], external_data=False)
-    save(second, targets[1], external_data=False)

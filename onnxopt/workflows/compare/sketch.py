@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import bisect
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -13,6 +15,7 @@ from onnxopt.graph import Array
 
 _POINTS = 128
 _NEIGHBOURS = 24  # how many values of similar magnitude, on either side, are tried as a value's counterpart
+_ORDERS = 120  # all those of five axes
 _HUGE = 1e39  # stands for infinity, and twice as much for NaN
 _ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
@@ -48,12 +51,28 @@ def sketch(value: object) -> Sketch | None:
     """None for what is not a tensor of real numbers."""
     if not isinstance(value, np.ndarray) or value.dtype.kind in "OUSc" or not value.size:
         return None
-    flat = np.nan_to_num(value.astype(np.float64).ravel(), copy=False, nan=2 * _HUGE, posinf=_HUGE, neginf=-_HUGE)
-    points = min(_POINTS, flat.size)
-    samples = flat[np.random.default_rng(0).choice(flat.size, points, replace=False)]
+    flat = _finite(value).ravel()
+    samples = flat[_places(flat.size)]
     flat.sort()
-    edges = np.arange(points + 1) * flat.size // points
+    edges = np.arange(len(samples) + 1) * flat.size // len(samples)
     return Sketch(value.dtype, value.shape, value.size, np.add.reduceat(flat, edges[:-1]) / np.diff(edges), samples)
+
+
+def _finite(array: Array) -> Array:
+    return np.nan_to_num(array.astype(np.float64), copy=False, nan=2 * _HUGE, posinf=_HUGE, neginf=-_HUGE)
+
+
+@functools.lru_cache(256)
+def _places(size: int) -> Array:
+    return np.random.default_rng(0).choice(size, min(_POINTS, size), replace=False)
+
+
+def best_order(array: Array, target: Sketch) -> tuple[tuple[int, ...], float]:
+    """The transposition after which an array's elements are most like the sketched ones, and their distance then."""
+    orders = list(itertools.islice(itertools.permutations(range(array.ndim)), _ORDERS))
+    samples = np.stack([array.transpose(order).flat[_places(array.size)] for order in orders])
+    distances = _distances(target.samples, _finite(samples))
+    return orders[distances.argmin()], float(distances.min())
 
 
 def _distances(points: Array, others: Array) -> Array:

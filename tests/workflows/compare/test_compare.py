@@ -69,7 +69,11 @@ def test_it_is_named_through_other_names_layouts_and_fusions_and_cut_out(files, 
     parting = compare(*files(deep(), other), save=tmp_path / "cut").parting
     assert (parting.first.node, parting.second.node) == ("bias17", "gemm17")
     again = compare(tmp_path / "cut/first.onnx", tmp_path / "cut/second.onnx", inputs=tmp_path / "cut/inputs.npz")
-    assert not again.agrees
+    assert again.outputs[0].max_abs == pytest.approx(0.05, rel=1e-3)
+    kept = [
+        [node.op_type for node in onnx.load(tmp_path / f"cut/{side}.onnx").graph.node] for side in ("first", "second")
+    ]
+    assert kept[0] == ["MatMul", "Add"] and sorted(kept[1]) == ["Gemm", "Transpose", "Transpose", "Unsqueeze"]
 
 
 def test_the_excerpt_is_the_one_node_at_fault(files, tmp_path):
