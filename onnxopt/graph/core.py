@@ -189,6 +189,7 @@ class Graph:
         self.shell = shell or onnx.GraphProto(name="graph")
         """The fields that no pass edits: name, documentation, metadata, sparse initializers."""
         self.owner: Node | None = None
+        self.model: Model | None = None
         self.inputs: list[Value] = []
         self.initializers: dict[Value, None] = {}
         self.sparse: list[Value] = []
@@ -199,6 +200,11 @@ class Graph:
     @property
     def outputs(self) -> list[Value]:
         return self.sink.inputs
+
+    @property
+    def opset(self) -> int:
+        """The version of the default domain in the model that this graph is part of."""
+        return self.owner.graph.opset if self.owner else self.model.opset if self.model else 0
 
     def set_outputs(self, values: Sequence[Value], infos: Sequence[onnx.ValueInfoProto]) -> None:
         """Change the interface. The journal does not record this."""
@@ -276,6 +282,9 @@ class Model:
     path: Path | None = None
     data_files: list[Path] = field(default_factory=list)
     """The external data that it was loaded with."""
+
+    def __post_init__(self) -> None:
+        self.graph.model = self
 
     @property
     def opsets(self) -> dict[str, int]:

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 from onnx import defs
 
 from onnxopt.graph import Node, Type
 from onnxopt.ops import arithmetic, kernels, reshapes, shapes, windows
+from onnxopt.ops.axes import contracting, indexing, mapping, normalizing
+from onnxopt.ops.axes.description import Describe
 from onnxopt.ops.einsum import einsum_type
 from onnxopt.ops.kernels import Kernel, reducer, ufunc, variadic
 from onnxopt.ops.slices import slice_type
 
+T = TypeVar("T")
 ShapeFunction: TypeAlias = Callable[[Node], Type | Sequence[Type]]
 
 
@@ -31,6 +34,18 @@ class Family(enum.Enum):
     OTHER = enum.auto()
 
 
+class Linearity(enum.IntEnum):
+    """What commutes with an operator, as a function of its data. Each level includes those before it."""
+
+    NONE = 0
+    POSITIVE = 1
+    """f(a x) = a f(x) for a > 0."""
+    LINEAR = 2
+    """f(a x + b y) = a f(x) + b f(y)."""
+    AVERAGING = 3
+    """Also f(x + c) = f(x) + c, as long as it pads nothing in."""
+
+
 @dataclass(frozen=True)
 class Operator:
     family: Family = Family.OTHER
@@ -41,6 +56,9 @@ class Operator:
     """Like `fold`, on small integer tensors whose elements are dimensions or None."""
     pure: bool = True
     """Whether equal inputs give equal outputs and nothing else happens. See `is_pure` for a particular node."""
+    axes: Describe | None = None
+    """The role of each axis, which lets shuffles cross it; None if it depends on the layout."""
+    linearity: Linearity = Linearity.NONE
 
     @property
     def only_moves(self) -> bool:
@@ -49,19 +67,19 @@ class Operator:
 
 
 def _unary(fold: Kernel | None = None, symbolic: Kernel | None = None, shape: ShapeFunction = shapes.same) -> Operator:
-    return Operator(Family.UNARY, shape, fold, symbolic)
+    return Operator(Family.UNARY, shape, fold, symbolic, axes=mapping.unary)
 
 
 def _broadcast(fold: Kernel | None = None, symbolic: Kernel | None = None) -> Operator:
-    return Operator(Family.BROADCAST, shapes.elementwise, fold, symbolic)
+    return Operator(Family.BROADCAST, shapes.elementwise, fold, symbolic, axes=mapping.broadcast)
 
 
 def _comparison(function: np.ufunc, symbolic: Kernel) -> Operator:
-    return Operator(Family.BROADCAST, shapes.comparison, ufunc(function), symbolic)
+    return Operator(Family.BROADCAST, shapes.comparison, ufunc(function), symbolic, axes=mapping.broadcast)
 
 
 def _reduction(fold: Kernel | None = None, symbolic: Kernel | None = None) -> Operator:
-    return Operator(Family.REDUCE, shapes.reduction, fold, symbolic)
+    return Operator(Family.REDUCE, shapes.reduction, fold, symbolic, axes=mapping.reduction)
 
 
 def _move(shape: ShapeFunction, kernel: Kernel, family: Family = Family.OTHER) -> Operator:
@@ -92,7 +110,7 @@ _ROWS: dict[str, Operator] = {
     "Tanh": _unary(ufunc(np.tanh)),
     "Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cosh Erf Expm1 Log1p Sign Sinh Tan": _unary(),
     "Celu Clip Elu Gelu HardSigmoid HardSwish LeakyRelu Mish Selu Shrink Sigmoid": _unary(),
-    "Softplus Softsign Swish ThresholdedRelu": _unary(),
+    "Softplus Softsign Swish ThresholdedRelu onnxopt::Activation": _unary(),
     "IsInf IsNaN": _unary(shape=shapes.flags),
     "Add Sum": _broadcast(variadic(np.add), arithmetic.add),
     "Sub": _broadcast(ufunc(np.subtract), arithmetic.subtract),
@@ -151,6 +169,7 @@ _ROWS: dict[str, Operator] = {
     "GlobalAveragePool GlobalLpPool GlobalMaxPool": _other(windows.global_pool_type),
     "GRU LSTM RNN": _other(shapes.recurrent),
     "LayerNormalization": _other(shapes.layer_normalization),
+    "onnxopt::Normalization": _other(shapes.same),
     "Dropout": _other(shapes.dropout),
     "CumProd CumSum Hardmax LogSoftmax Softmax Scatter ScatterElements ScatterND": _other(shapes.same),
     "GroupNormalization InstanceNormalization LRN LpNormalization MeanVarianceNormalization": _other(shapes.same),
@@ -158,15 +177,58 @@ _ROWS: dict[str, Operator] = {
 }
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DequantizePacked"})
 """These mark what a runtime should compute in low precision, so no pass folds or shares them."""
-_TABLE = {op: row for names, row in _ROWS.items() for op in names.split()}
-_COMPOSITE, _STANDARD, _UNKNOWN = _other(shapes.same), Operator(), Operator(pure=False)
+# The axes of the operators whose family does not tell them.
+_AXES: dict[str, Describe] = {
+    "Identity": mapping.unary,
+    "Expand": mapping.expand,
+    "GlobalAveragePool GlobalMaxPool": mapping.reduction,
+    "QuantizeLinear DequantizeLinear": mapping.quantizer,
+    "Concat": indexing.concat,
+    "Split": indexing.split,
+    "Slice": indexing.slice_,
+    "Gather": indexing.gather,
+    "Pad": indexing.pad,
+    "Tile": indexing.tile,
+    "Resize": indexing.resize,
+    "Trilu": indexing.trilu,
+    "CumProd CumSum LpNormalization TopK": indexing.one_axis,
+    "Hardmax LogSoftmax Softmax": normalizing.softmax,
+    "LayerNormalization RMSNormalization onnxopt::Normalization": normalizing.layer_norm,
+    "BatchNormalization GroupNormalization InstanceNormalization": normalizing.per_channel,
+    "MeanVarianceNormalization": normalizing.mean_variance,
+    "MatMul": contracting.matmul,
+    "Gemm": contracting.gemm,
+    "Conv": contracting.conv,
+    "Einsum": contracting.einsum,
+}
+_LINEARITY = {
+    "GlobalMaxPool LeakyRelu MaxPool ReduceMax ReduceMin Relu": Linearity.POSITIVE,
+    "CumSum ReduceSum": Linearity.LINEAR,
+    "AveragePool GlobalAveragePool ReduceMean Resize Upsample": Linearity.AVERAGING,
+    "Flatten Gather Reshape Slice Squeeze Transpose Unsqueeze": Linearity.AVERAGING,
+}
+
+
+def _by_operator(column: Mapping[str, T]) -> dict[str, T]:
+    return {op: entry for names, entry in column.items() for op in names.split()}
+
+
+def _table() -> dict[str, Operator]:
+    table = _by_operator(_ROWS)
+    for op, axes in _by_operator(_AXES).items():
+        table[op] = replace(table.get(op, Operator()), axes=axes)
+    for op, linearity in _by_operator(_LINEARITY).items():
+        table[op] = replace(table[op], linearity=linearity)
+    return table
+
+
+_TABLE = _table()
+_STANDARD, _UNKNOWN = Operator(), Operator(pure=False)
 
 
 @functools.cache
 def _unlisted(op: str) -> Operator:
     domain, separator, name = op.rpartition("::")
-    if domain == "onnxopt":
-        return _COMPOSITE
     is_defined = defs.has(name, domain) if domain == "ai.onnx.ml" or not separator else False
     return _STANDARD if is_defined else _UNKNOWN
 

@@ -11,6 +11,8 @@ class Entry(NamedTuple):
     summary: str
     optional: bool = False
     """Whether it pays depends on the model and the runtime, so tuning may skip it or force it."""
+    forcible: bool = True
+    """False if it has rules that undo each other, which only the cost keeps apart. Forcing it then does nothing."""
     forced_by_name: bool = False
     """Naming it in `--passes` applies it whatever the cost."""
 
@@ -31,8 +33,33 @@ PASSES: dict[str, Entry] = {
     "trt-quantized": Entry("For TensorRT: compute dynamic and asymmetric quantization in floats"),
     "trt-integers": Entry("For TensorRT: compute in wider integers than uint8, int16, uint16 and uint32"),
     "trt-fills": Entry("For TensorRT: use a number for a filled tensor, and move it into a 1-D Conv's bias"),
-    # Spellings
     # Shuffles
+    "shuffle-chains": Entry("Write each chain of reshapes and transposes in its normal form"),
+    "shuffles": Entry(
+        "Move reshapes and transposes, region by region, to where they cancel or copy least", True, False
+    ),
+    "einsum": Entry("Turn an Einsum into MatMul where that costs no more", True),
     # Chunks
+    "splits": Entry("Turn Slices and Gathers that tile an axis into a Split, and cancel Splits against Concats"),
+    "chunks": Entry("Move a Split into the weights before it, or below what all its parts share", True, False),
+    "chunk-hoist": Entry("Move a Split above broadcasting elementwise operators", True, forced_by_name=True),
+    "siblings": Entry("Merge the MatMuls, Gemms or Convs of one input into one and a Split", True),
+    "batch-steps": Entry("Give the steps of an unrolled recurrence one input projection", True),
     # Linear operators
+    "affine": Entry("Fold scales, shifts, BatchNorm and zero padding into the contraction beside them"),
+    "contractions": Entry("Merge contractions, and move pointwise ones above Resize or below pooling", True, False),
+    "lookups": Entry("Turn a one-hot product into a Gather, and do elementwise work on its table"),
+    "attention-bias": Entry("Drop the bias that Softmax cancels, and move the values' into the next projection"),
+    "norm-bias": Entry("Absorb the biases of a LayerNorm's projections into their weights", True),
+    # Spellings
+    "activations": Entry("Recognize GELU, SiLU and HardSwish, and spell them as the runtimes fuse them"),
+    "norms": Entry("Recognize LayerNorm, RMSNorm and Softmax, and spell them as the runtimes fuse them"),
+    "nan-guards": Entry("Drop the NaN guard of an attention whose constant mask leaves every row something"),
+    "recurrences": Entry("Turn unrolled LSTM and GRU cells into one operator", True),
+    "gathers": Entry("Turn long chains of Slice, Concat and shuffles into one Gather", True),
+    "batch-norm": Entry("Spell a scale and shift between Convs as BatchNormalization", True),
+    "residual-sum": Entry("Spell the residual Add before a LayerNorm as Sum", True),
+    "conv-2d": Entry("Spell 1-D and transposed convolutions as plain 2-D ones", True),
+    "winograd": Entry("Compute wide convolutions with fewer multiplications", True),
+    "attention-tiles": Entry("Compute long attention by head and block of rows", True),
 }

@@ -7,13 +7,14 @@ and cannot fall for ever, so no iteration needs a cap.
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxopt.analysis.cost import Cost, Ledger
 from onnxopt.graph import Journal, Node, NotConstant, UnknownRank, Value, schema
-from onnxopt.passes.rules import Pass, Refusal, Rewrite, Rewriter, Rule
+from onnxopt.passes.rules import GROWTH_BYTES, Pass, Refusal, Rewrite, Rewriter, Rule
 
 
 @dataclass
@@ -49,6 +50,7 @@ class Engine:
         self._normalizing: list[Pass] = []
         self._follow_ups: dict[tuple[str, ...], _Index] = {}
         self._applied: list[str] = []
+        self._versions = itertools.count(1)
 
     def run(self, passes: Sequence[Pass]) -> None:
         """Apply the passes to the whole model until a sweep changes nothing."""
@@ -87,19 +89,23 @@ class Engine:
         """Try a rule's alternatives on a node. Returns the nodes around the change, if one was made."""
         ledger = self._ledger if p.judged else None
         before = ledger.checkpoint() if ledger else None
-        mark, count = self._journal.mark(), len(self._applied)
+        mark, count, version = self._journal.mark(), len(self._applied), self.rw.version
         for rewrite in self._rewrites(rule, node):
             if not isinstance(rewrite, Refusal):
                 retyped = self._replace({node.output: rewrite} if isinstance(rewrite, Value) else rewrite, mark)
                 self._applied.append(p.name)
+                self.rw.version = next(self._versions)
                 if p.judged or rule.enables:
                     self._settle(self._touched(mark, retyped), self._follow_up(rule.enables), nested=True)
-                if not ledger or not before or ledger.has_improved(before):
+                if ledger and before and not ledger.has_improved(before):
+                    rewrite = Refusal("the cost would not fall")
+                elif p.judged and self._outgrows(mark, rule.growth):
+                    rewrite = Refusal("a large constant would be copied")
+                else:
                     touched = self._touched(mark, retyped)
                     if not nested:
                         self._commit(p.name, before.total - ledger.total if ledger and before else None)
                     return touched
-                rewrite = Refusal("the cost would not fall")
             if p.judged and not nested:
                 self.outcome.refusals[node, p.name] = rewrite.reason
             if self._journal.mark() > mark:
@@ -107,7 +113,7 @@ class Engine:
                 del self._applied[count:]
                 if ledger and before:
                     ledger.restore(before)
-            self.rw.graph, self.rw.root = node.graph, node
+            self.rw.graph, self.rw.root, self.rw.version = node.graph, node, version
         return None
 
     def _rewrites(self, rule: Rule, node: Node) -> Iterator[Rewrite]:
@@ -126,6 +132,20 @@ class Engine:
             enabled = [p for p in self._selected if p.name in names and p.judged]
             self._follow_ups[names] = _Index([*self._normalizing, *enabled], nested=True)
         return self._follow_ups[names]
+
+    def _outgrows(self, mark: int, growth: float) -> bool:
+        """Whether the edits since `mark` added more to the constants in use than a rewrite may."""
+        gained: Counter[Value] = Counter()
+        for node, slot, old in self._journal.edits[mark:]:
+            if slot < 0:
+                for value in node.inputs:
+                    gained[value] += 1 if slot == Journal.ADDED else -1
+            else:
+                gained[old] -= 1
+                gained[node.inputs[slot]] += 1
+        sizes = [(v.const.nbytes, len(v.uses), count) for v, count in gained.items() if v.const and count]
+        added = sum(size for size, uses, count in sizes if uses and uses <= count)
+        return added > GROWTH_BYTES + (1 + growth) * sum(size for size, uses, _ in sizes if not uses)
 
     def _commit(self, name: str, gain: Cost | None) -> None:
         if gain is not None:

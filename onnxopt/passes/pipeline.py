@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from onnxopt.errors import InputError
 from onnxopt.graph import Model
+from onnxopt.passes import chunks, linear, shuffles, spellings
 from onnxopt.passes.catalog import PASSES, TARGETS
 from onnxopt.passes.cleanup import CLEANUP_PASSES
 from onnxopt.passes.engine import Engine, Outcome
@@ -16,17 +17,25 @@ from onnxopt.passes.rules import Evaluator, Pass, Rewriter
 
 __all__ = ["Evaluator", "Outcome", "Plan", "run"]
 
-CLEANUP: tuple[Pass, ...] = CLEANUP_PASSES
+CLEANUP: tuple[Pass, ...] = (*CLEANUP_PASSES, shuffles.CHAINS, chunks.SPLITS)
 """Normal forms, which are kept up through every stage."""
 LEGALIZE: tuple[Pass, ...] = LEGALIZE_PASSES
 """Exact rewrites of what TensorRT cannot build."""
-RAISE: tuple[Pass, ...] = ()
+RAISE: tuple[Pass, ...] = (spellings.ACTIVATIONS, spellings.NORMS, spellings.NAN_GUARDS)
 """From the exporters' many spellings to one composite operator each."""
-IMPROVE: tuple[Pass, ...] = ()
+ROLL_UP: tuple[Pass, ...] = (spellings.RECURRENCES,)
+"""Judged, and early, because the other rules would take the cells apart."""
+IMPROVE: tuple[Pass, ...] = (
+    *(linear.AFFINE, linear.CONTRACTIONS, linear.LOOKUPS, linear.ATTENTION_BIAS),
+    *(spellings.GATHERS, shuffles.SHUFFLES, shuffles.EINSUM, chunks.CHUNKS),
+)
 """Judged by the cost model."""
-SPECIALIZE: tuple[Pass, ...] = ()
+SPECIALIZE: tuple[Pass, ...] = (
+    *(linear.NORM_BIAS, chunks.SIBLINGS, chunks.BATCH_STEPS, chunks.CHUNK_HOIST),
+    *(spellings.WINOGRAD, spellings.CONV_2D, linear.BATCH_NORM, spellings.RESIDUAL_SUM, spellings.ATTENTION_TILES),
+)
 """Judged too, and last, because their results hide the structure that other rules look for."""
-LOWER: tuple[Pass, ...] = ()
+LOWER: tuple[Pass, ...] = (spellings.LOWERING,)
 """From composite operators to the target's best spelling. No one can skip these."""
 
 
@@ -50,7 +59,8 @@ class Plan:
         return name not in self.skip and (self.passes is None or name in self.passes)
 
     def forces(self, name: str) -> bool:
-        return name in self.force or (PASSES[name].forced_by_name and name in (self.passes or ()))
+        entry = PASSES[name]
+        return entry.forcible and (name in self.force or (entry.forced_by_name and name in (self.passes or ())))
 
 
 def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
@@ -73,6 +83,8 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
     stages: list[tuple[str, Sequence[Pass]]] = [
         ("Legalizing for TensorRT", selected(LEGALIZE) if plan.target == "tensorrt" else []),
         ("Recognizing spellings", selected(RAISE)),
+        ("Rolling up recurrences", selected(ROLL_UP)),
+        *forced(ROLL_UP),
         ("Rewriting", selected(IMPROVE)),
         *forced(IMPROVE),
         ("Specializing", selected(SPECIALIZE)),

@@ -15,6 +15,8 @@ from onnxopt.graph import Array, Builder, Model, Node, Tensor, Value
 T = TypeVar("T")
 Evaluator: TypeAlias = Callable[[onnx.ModelProto], list[Array] | None]
 """Runs a model that has no inputs, and gives None if it cannot."""
+GROWTH_BYTES = 1 << 16
+"""What one rewrite may add to the constants. It is why a large shared weight is never copied."""
 
 
 class Refusal(NamedTuple):
@@ -37,6 +39,8 @@ class Rewriter(Builder):
         self.warnings: dict[str, None] = {}
         self.root: Node | None = None
         """The node being rewritten, whose place in the file and name the new nodes take."""
+        self.version = 0
+        """Changes whenever the model does, also within a rewrite that is later taken back."""
         self._memos: dict[Callable[[], Any], Any] = {}
 
     def memo(self, make: Callable[[], T]) -> T:
@@ -75,10 +79,12 @@ class Rule:
     apply: Apply
     ops: tuple[str, ...]
     enables: tuple[str, ...] = ()
+    growth: float = 0
+    """By what share it may enlarge the constants that it replaces, beyond GROWTH_BYTES. Only judged rules are held."""
 
 
-def rule(*ops: str, enables: tuple[str, ...] = ()) -> Callable[[Apply], Rule]:
-    return lambda apply: Rule(apply, ops, enables)
+def rule(*ops: str, enables: tuple[str, ...] = (), growth: float = 0) -> Callable[[Apply], Rule]:
+    return lambda apply: Rule(apply, ops, enables, growth)
 
 
 @dataclass(frozen=True, eq=False)

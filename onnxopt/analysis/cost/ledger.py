@@ -13,7 +13,7 @@ from onnxopt.graph import Model, Node, Value
 
 _WIDE = 64  # a node with more operands than this is priced once, not again whenever one of them changes
 _CPU_NS_PER_GPU_NS = 100  # how `portable` weighs the two where neither is harmed
-_CPU_NOISE = 0.02  # a slowdown by this share of what a rewrite touches is no harm
+_CPU_NOISE = 0.04  # a slowdown by this share of what a rewrite touches is no harm
 
 
 class Cost(NamedTuple):
@@ -79,7 +79,7 @@ class Ledger:
 
     def _gpu_state(self, value: Value) -> gpu.State:
         entry = self._entries.get(value.producer) if value.producer else None
-        return entry.gpu_state if entry else gpu.State.STORED
+        return entry.gpu_state if entry else gpu.STORED
 
     def _price(self, node: Node) -> bool:
         """Bring a node's entry up to date, and say whether its readers need the same."""
@@ -89,7 +89,7 @@ class Ledger:
                 return False
             done = old.work if old else work(node, self._sizes)
             cpu_ns, cpu_state = (0, cpu.State.PLAIN)
-            gpu_ns, gpu_state = (0, gpu.State.STORED)
+            gpu_ns, gpu_state = (0, gpu.STORED)
             if self._target != "tensorrt":
                 cpu_ns, cpu_state = cpu.price(node, done, self._cpu_state, self._sizes)
             if self._target != "ort-cpu":
@@ -112,6 +112,8 @@ class Ledger:
             for value in node.inputs if slot < 0 else (old, node.inputs[slot]):
                 if value.producer:
                     stale[value.producer] = None
+                if len(value.uses) <= gpu.MOST_SIBLINGS and not value.const:
+                    stale.update((reader, None) for reader, _ in value.uses)
             stale[node] = None
         self._seen, queue = self._journal.mark(), deque(stale)
         while queue:

@@ -1,0 +1,175 @@
+"""Time in ONNX Runtime on one x86-64 core, with the runtime's own rewrites on.
+
+The rates are rounded from single-operator timings on an AVX-512 core. Only their ratios matter.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+
+from onnx import TensorProto
+
+from onnxopt.analysis.cost.work import Kind, Work
+from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.graph import Node, NotConstant, UnknownRank, Value
+from onnxopt.ops import axis_of, conv_geometry, permutation
+from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
+
+_CALL_NS = 700
+_FLOPS_PER_NS = 170
+_BYTES_PER_NS = 50
+_WEIGHT_BYTES_PER_NS = 25  # weights come from memory, and activations mostly from the cache
+_BLOCK = 16  # channels
+
+# Time relative to a copy of the same bytes.
+_EFFORT = {
+    "Div": 2, "Pow": 3, "Erf": 3, "Exp": 2, "Where": 3, "Sigmoid": 1.3, "Tanh": 1.3, "onnxopt::Activation": 2,
+    "Gelu": 2, "Softmax": 2.3, "LogSoftmax": 2.3, "Resize": 6, "Upsample": 6, "AveragePool": 3, "MaxPool": 2,
+    **dict.fromkeys(NORMALIZATIONS, 4),
+}  # fmt: skip
+_REORDER, _TRANSPOSE_ROWS, _TRANSPOSE_ELEMENTS, _SPELLED_OUT_NORM, _SKIP_NORM = 1.3, 1.3, 2.2, 35, 25
+_FUSED_INTO_CONV = {"Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Clip"}
+_KEEPS_BLOCKS = {"Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "onnxopt::Activation"}
+_KEEPS_BLOCKS |= {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "BatchNormalization"}
+
+
+class State(enum.IntEnum):
+    PLAIN = 0
+    PRODUCT = 1
+    """The result of a matrix product that can still take a bias."""
+    BLOCKED = 2
+    """In the channel-blocked layout of the convolution kernels."""
+    CONV = 3
+    """Blocked, and from a Conv that can still take an addend and an activation."""
+
+
+StateOf = Callable[[Value], State]
+
+
+def price(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tuple[int, State]:
+    try:
+        time, state, reads_blocks = _price(node, work, state_of, sizes)
+    except (NotConstant, UnknownRank, IndexError):
+        time, state, reads_blocks = _CALL_NS + _pass(work.read + work.written), State.PLAIN, False
+    for value in node.inputs if not reads_blocks and work.kind is not Kind.SHAPE else ():
+        if state_of(value) >= State.BLOCKED:
+            time += _reorder(sizes.bytes(value)) / min(len(value.uses), 2)
+    if state >= State.BLOCKED and (node.graph.sink in node.output.consumers if len(node.output.uses) < 8 else False):
+        time += _reorder(work.written)
+    if state is not State.PLAIN and len(node.output.uses) != 1:
+        state = State.PLAIN if state is State.PRODUCT else State.BLOCKED
+    return int(time), state
+
+
+def _pass(traffic: float) -> float:
+    return traffic / _BYTES_PER_NS
+
+
+def _reorder(size: int) -> float:
+    return _CALL_NS + _pass(2 * size) * _REORDER
+
+
+def _price(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tuple[float, State, bool]:
+    """The time, the result's state, and whether it reads blocked operands as they are."""
+    copy = _pass(work.read + work.weights + work.written)
+    match work.kind:
+        case Kind.SHAPE | Kind.RESHAPE:
+            return _CALL_NS, State.PLAIN, False
+        case Kind.TRANSPOSE:
+            return _transpose(node, copy, state_of), State.PLAIN, False
+        case Kind.CONV:
+            return _conv(node, work, state_of, sizes)
+        case Kind.PRODUCT:
+            return _product(node, work, sizes), State.PRODUCT if node.op == "MatMul" else State.PLAIN, False
+    states = [state_of(value) for value in node.inputs if value and not value.const]
+    if node.op == "Add" and states == [State.PRODUCT] and all(isinstance(dim, int) for dim in node.output.shape):
+        return copy / 2, State.PLAIN, False
+    time = _CALL_NS + copy * _effort(node) + work.flops / _FLOPS_PER_NS
+    if not states or min(states) < State.BLOCKED:
+        return time, State.PLAIN, False
+    if State.CONV in states and (node.op in _FUSED_INTO_CONV or node.attrs.get("function") == "hardswish"):
+        return copy / 4, State.BLOCKED, True
+    if node.op in ("Add", "Sum", "Mul") and [value.shape for value in node.inputs] == [node.output.shape] * len(states):
+        is_fused = node.op != "Mul" and State.CONV in states and len(states) == 2
+        return (copy / 4, State.CONV, True) if is_fused else (time, State.BLOCKED, True)
+    if node.op == "Resize" and _is_integer_upsampling(node):
+        return _CALL_NS + copy * 2, State.BLOCKED, True
+    if node.op in _KEEPS_BLOCKS or (node.op == "Concat" and _joins_whole_blocks(node)):
+        return time, State.BLOCKED, True
+    return time, State.PLAIN, False
+
+
+def _effort(node: Node) -> float:
+    effort = _EFFORT.get(node.op, 1)
+    if node.op in ("Softmax", "LogSoftmax") and node.graph.opset >= 13 and axis_of(node, -1) != node.output.rank - 1:
+        return effort + 2 * _TRANSPOSE_ROWS
+    if node.op == COMPOSITE and (norm := Normalization.of(node)) and not norm.is_trailing(node.output.rank):
+        return _SPELLED_OUT_NORM
+    if node.op in NORMALIZATIONS and is_skip_connection(node.inputs[0]):
+        return _SKIP_NORM
+    return effort
+
+
+def is_skip_connection(value: Value) -> bool:
+    """Whether ONNX Runtime would fuse the Add that makes this value into a LayerNorm, with a much slower kernel."""
+    add = value.made_by("Add")
+    if not add or len(value.uses) != 1 or value.rank != 3 or any(operand.const for operand in add.inputs):
+        return False
+    return all(operand.shape == value.shape for operand in add.inputs)
+
+
+def _is_integer_upsampling(node: Node) -> bool:
+    before, after = node.inputs[0].shape, node.output.shape
+    has_kernel = node.attrs.get("mode") == "linear" or node.attrs.get("coordinate_transformation_mode") == "asymmetric"
+    return has_kernel and all(
+        any(b == a * factor for factor in range(1, 33)) for a, b in zip(before, after, strict=True)
+    )
+
+
+def _joins_whole_blocks(node: Node) -> bool:
+    return axis_of(node) == 1 and all(isinstance(c := value.shape[1], int) and not c % _BLOCK for value in node.inputs)
+
+
+def _transpose(node: Node, copy: float, state_of: StateOf) -> float:
+    perm, reader = permutation(node), node.output.sole_consumer
+    if perm == (0, 2, 3, 1) and state_of(node.inputs[0]) >= State.BLOCKED:
+        return 0  # part of leaving the blocked layout
+    if perm == (0, 3, 1, 2) and reader and reader.op == "Conv":
+        return 0  # part of entering it
+    if reader and reader.op == "MatMul" and perm[:-2] == tuple(range(len(perm) - 2)):
+        return copy  # the product reads it transposed, which costs a little in packing
+    return _CALL_NS + copy * (_TRANSPOSE_ROWS if perm[-1] == len(perm) - 1 else _TRANSPOSE_ELEMENTS)
+
+
+def _product(node: Node, work: Work, sizes: ExampleSizes) -> float:
+    time = _CALL_NS + work.flops / _FLOPS_PER_NS + _pass(work.read + work.written) + work.weights / _WEIGHT_BYTES_PER_NS
+    if node.op == "Einsum":
+        return time + _CALL_NS * 4 + _pass(2 * work.moved) * _TRANSPOSE_ROWS * 0.9
+    if node.op == "MatMul" and node.inputs[1].rank > 2:  # a call for each matrix, which packs its own right operand
+        matrices = sizes.elements(node.output) // max(1, sizes.dim(node.output.shape[-1] * node.output.shape[-2]))
+        time += matrices * (30 + _pass(4 * sizes.dim(node.inputs[1].shape[-1] * node.inputs[1].shape[-2])))
+    return time
+
+
+def _conv(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tuple[float, State, bool]:
+    x, weight, geometry = node.inputs[0], node.inputs[1], conv_geometry(node)
+    channels, taps = sizes.dim(x.shape[1]), sizes.elements(weight) // sizes.dim(weight.shape[0] * weight.shape[1])
+    time = _CALL_NS + _pass(work.read + work.written) + work.weights / _WEIGHT_BYTES_PER_NS
+    arithmetic = work.flops / _FLOPS_PER_NS
+    if geometry.group == 1:
+        is_aligned = channels < _BLOCK or not channels % 4
+    else:
+        is_aligned = not channels % 4 if weight.shape[1] == 1 else not sizes.dim(weight.shape[1]) % _BLOCK
+    if node.op == "Conv" and x.rank == 4 and x.dtype == TensorProto.FLOAT and weight.const and is_aligned:
+        width, filters = sizes.dim(node.output.shape[3]), sizes.dim(weight.shape[0])
+        arithmetic *= (1 + 0.7 / width if taps > 1 else 1) * (filters + -filters % _BLOCK) / filters
+        is_read_as_is = state_of(x) >= State.BLOCKED or (channels < _BLOCK and geometry.group == 1)
+        entering = 0 if is_read_as_is else _reorder(work.read) / min(len(x.uses), 3)
+        return time + arithmetic + entering, State.CONV, True
+    # Elsewhere the windows are copied into a matrix, one group at a time.
+    positions = sizes.elements(x if node.op == "ConvTranspose" else node.output)
+    positions //= sizes.dim((x if node.op == "ConvTranspose" else node.output).shape[1])
+    unfolded = 4 * positions * taps * sizes.dim(node.output.shape[1] if node.op == "ConvTranspose" else x.shape[1])
+    effort = 4 if node.op == "ConvTranspose" else 1.5 if taps > 1 else 0
+    return time + arithmetic + _pass(2 * unfolded) * effort + 100 * geometry.group, State.PLAIN, False

@@ -1,0 +1,159 @@
+"""Kernels, activation traffic and arithmetic in a TensorRT engine, as its builder's kernel lists show them.
+
+Elementwise work, reductions and copies fuse into one generated kernel. A matrix kernel takes elementwise work on its
+result and reads strided operands. Attention is one kernel, which wants copies of operands that were not left bare.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import NamedTuple
+
+from onnxopt.analysis.cost.work import Kind, Work
+from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.views import view_strides
+from onnxopt.graph import Node, NotConstant, UnknownRank, Value
+from onnxopt.layout.strides import Strides, contiguous
+from onnxopt.ops import axis_of
+
+MOST_SIBLINGS = 4
+_KERNEL_NS = 3000
+_BYTES_PER_NS = 800
+_FLOPS_PER_NS = 50_000
+_FUSED_SHARE = 0.05  # of its own traffic, so that fused work is cheap and not free
+
+
+class Place(enum.Enum):
+    MEMORY = "stored, or a view of what is"
+    EPILOGUE = "in a matrix kernel, which can take more elementwise work"
+    GENERATED = "in a generated kernel, which can take more of anything but a matrix product"
+    SCORES = "in a product of activations that may turn out to be attention"
+    PROBABILITIES = "in an attention kernel, past the Softmax"
+    ATTENDED = "written by an attention kernel, in any order that its reader likes"
+
+
+class Origin(enum.Enum):
+    ANY = "none of the others"
+    BARE = "a projection with nothing added"
+    SIBLING = "one of several projections of one input, which TensorRT merges and which then take no epilogue"
+    SPOILED = "a sibling that had something added, which costs all siblings a copy"
+
+
+class State(NamedTuple):
+    place: Place
+    strides: Strides | None = None
+    """None if contiguous."""
+    origin: Origin = Origin.ANY
+
+
+STORED, _GENERATED = State(Place.MEMORY), State(Place.GENERATED)
+StateOf = Callable[[Value], State]
+
+
+def price(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tuple[int, State]:
+    if work.kind is Kind.SHAPE:
+        return 0, STORED
+    operands = [(value, state_of(value)) for value in dict.fromkeys(node.inputs) if value and not value.const]
+    operands = [(value, state) for value, state in operands if value.type.data is None]
+    try:
+        if not operands:
+            return 0, STORED
+        if work.kind in (Kind.PRODUCT, Kind.CONV):
+            time, state = _matrix(node, work, operands, sizes)
+        elif work.kind in (Kind.RESHAPE, Kind.TRANSPOSE):
+            time, state = _shuffle(node, work, operands[0][1])
+        else:
+            time, state = _generated(node, work, operands, sizes)
+    except (NotConstant, UnknownRank, IndexError):
+        time, state = _kernel(work.read + work.written), STORED
+    if state.place in (Place.EPILOGUE, Place.SCORES) and len(node.output.uses) > 1:
+        state = state._replace(place=Place.MEMORY)
+    return int(time), state
+
+
+def _kernel(traffic: float) -> float:
+    return _KERNEL_NS + traffic / _BYTES_PER_NS
+
+
+def _shuffle(node: Node, work: Work, source: State) -> tuple[float, State]:
+    fused = work.moved * _FUSED_SHARE / _BYTES_PER_NS
+    if source.place in (Place.GENERATED, Place.ATTENDED):
+        return fused, source
+    if work.kind is Kind.RESHAPE and source.strides is None:
+        return 0, source
+    strides = view_strides(node, source.strides)
+    if strides is None:
+        return _kernel(2 * work.written), _GENERATED
+    return fused, State(Place.MEMORY, None if strides == contiguous(node.output.shape) else strides, source.origin)
+
+
+def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: ExampleSizes) -> tuple[float, State]:
+    traffic = work.read + work.written
+    if work.kind is Kind.OTHER:
+        steps = sizes.dim(node.inputs[0].shape[0]) * 4 if work.flops else 1  # a recurrence becomes a loop
+        return steps * _KERNEL_NS + traffic / _BYTES_PER_NS + work.flops / _FLOPS_PER_NS, STORED
+    if node.op == "Split" and _is_cut_from_weights(node, operands[0][1]):
+        return 0, State(Place.MEMORY, view_strides(node, operands[0][1].strides))
+    is_pointwise = work.kind is Kind.POINTWISE
+    hosts = [Place.GENERATED]
+    if is_pointwise:
+        hosts = [Place.PROBABILITIES, Place.SCORES, Place.GENERATED, Place.EPILOGUE]
+    elif node.op == "Softmax" and axis_of(node, -1) == node.output.rank - 1:
+        hosts = [Place.SCORES, Place.GENERATED]
+    for place in hosts:
+        for value, state in operands:
+            if state.place is place and (place is not Place.EPILOGUE or value.shape == node.output.shape):
+                held = sum(sizes.bytes(v) for v, s in operands if s.place in (place, Place.GENERATED))
+                saved = held + (sizes.bytes(value) if len(value.uses) == 1 else 0)
+                result = state._replace(origin=Origin.ANY) if state.origin is Origin.BARE else state
+                if node.op == "Softmax" and place is Place.SCORES:
+                    result = state._replace(place=Place.PROBABILITIES)
+                return (traffic - saved + traffic * _FUSED_SHARE) / _BYTES_PER_NS, result
+    spoils = is_pointwise and any(state.origin is Origin.SIBLING for _, state in operands)
+    return _kernel(traffic * (1 + _FUSED_SHARE)), State(Place.GENERATED, None, Origin.SPOILED if spoils else Origin.ANY)
+
+
+def _is_cut_from_weights(split: Node, source: State) -> bool:
+    """TensorRT reads the parts of a product in place, unless a Reshape stands between or it has work for them."""
+    is_product = source.place is Place.EPILOGUE and not split.inputs[0].made_by("Reshape", "Conv")
+    readers = (reader for part in split.outputs[:MOST_SIBLINGS] for reader, _ in part.uses)
+    return is_product and all(reader.op in ("Reshape", "Transpose", "MatMul") for reader in readers)
+
+
+def _matrix(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: ExampleSizes) -> tuple[float, State]:
+    x, source = operands[0]
+    arithmetic = work.flops / _FLOPS_PER_NS + work.weights / _BYTES_PER_NS
+    time = _kernel(work.read + work.written + 2 * work.moved * _FUSED_SHARE) + arithmetic
+    if work.kind is Kind.CONV:
+        is_channels_last = source.strides is None or source.strides[1] == 1
+        time += 0 if is_channels_last else _kernel(2 * work.read)
+        strides = None
+        if x.rank == 4:  # convolutions write channels last
+            _, c, h, w = node.output.shape
+            strides = (h * w * c, 1, w * c, c)
+        return time, State(Place.EPILOGUE if x.rank > 3 else Place.MEMORY, strides)
+    if len(operands) > 1 and not node.inputs[1].const:
+        return _of_activations(node, time, operands, sizes)
+    if source.strides is not None and 1 not in source.strides[-2:]:
+        time += _kernel(2 * work.read)
+    siblings = 1
+    if node.op == "MatMul" and x is node.inputs[0] and len(x.uses) <= MOST_SIBLINGS:
+        siblings = sum(reader.op == "MatMul" and reader.inputs[1].const is not None for reader, _ in x.uses)
+    if siblings > 1:
+        return time - _kernel(work.read) * (1 - 1 / siblings), State(Place.MEMORY, None, Origin.SIBLING)
+    return time, State(Place.EPILOGUE, None, Origin.ANY if node.input(2) else Origin.BARE)
+
+
+def _of_activations(
+    node: Node, time: float, operands: list[tuple[Value, State]], sizes: ExampleSizes
+) -> tuple[float, State]:
+    is_spoiled = any(state.origin is Origin.SPOILED for _, state in operands)
+    is_static = all(isinstance(dim, int) for dim in node.output.shape)
+    for value, state in operands:
+        is_bare = is_static and (state.origin is Origin.BARE or (state.origin is Origin.SIBLING and not is_spoiled))
+        if state.place is Place.MEMORY and state.strides is not None and not is_bare and value.rank > 2:
+            time += _kernel(2 * sizes.bytes(value))
+    if operands[0][1].place is Place.PROBABILITIES:
+        return time - _kernel(2 * sizes.bytes(operands[0][0])), State(Place.ATTENDED)
+    return time, State(Place.SCORES, None, Origin.SPOILED if is_spoiled else Origin.ANY)

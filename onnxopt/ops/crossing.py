@@ -1,0 +1,92 @@
+"""Moving a shuffle across one node, up or down, from the operator table's description of its axes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from onnxopt.graph import Node, NotConstant, UnknownRank, Value
+from onnxopt.layout import Shuffle
+from onnxopt.layout.labels import Blocked, arrange, coalesce, shuffle_of
+from onnxopt.layout.shuffle import factorize
+from onnxopt.ops.axes.description import Change, Emit
+from onnxopt.ops.parameters import permutation
+from onnxopt.ops.table import Family, operator
+
+LONGEST_CHAIN = 16  # chains that do not merge are followed this far, which keeps the work linear
+
+
+class Crossing(NamedTuple):
+    """node(x, ...) = y exactly when emit(shuffles[0](x), ...) = shuffles[-1](y)."""
+
+    shuffles: tuple[Shuffle | None, ...]
+    """For each input and then each result; None for a parameter, which stays as it is."""
+    emit: Emit
+    change: Change
+
+
+def as_shuffle(node: Node | None) -> Shuffle | None:
+    """What a Reshape, Transpose or one of their kin does, if its shapes are known."""
+    if node is None or operator(node).family is not Family.SHUFFLE:
+        return None
+    source, target = node.inputs[0].type.shape, node.output.type.shape
+    if source is None or target is None or 0 in source:
+        return None
+    if node.op != "Transpose":
+        return Shuffle.reshape(source, target)
+    try:
+        return Shuffle.transpose(source, permutation(node))._replace(target=target)
+    except (NotConstant, IndexError):
+        return None
+
+
+def chain(value: Value) -> tuple[Value, Shuffle]:
+    """The value at the top of the shuffles that lead to this one, and what they do together."""
+    total = Shuffle.identity(value.shape)
+    for _ in range(LONGEST_CHAIN):
+        if not value.producer or not (shuffle := as_shuffle(value.producer)):
+            break
+        value, total = value.producer.inputs[0], shuffle.then(total)
+    return value, total
+
+
+def cross(node: Node, seed: int, shuffle: Shuffle) -> Crossing:
+    """Carry a shuffle of one input or result, counted in that order, to all others. Raises Blocked if it cannot be.
+
+    The seed's own shuffle may come back with another target, where the operator needs a reshape beside it.
+    """
+    row, values = operator(node), [*node.inputs, *node.outputs]
+    if row.axes is None:
+        raise Blocked(f"{node.op} depends on the layout")
+    try:
+        if row.family in (Family.UNARY, Family.BROADCAST) and (uniform := _uniform(node, values, seed, shuffle)):
+            return uniform
+        signature, respell = row.axes(node)
+        if any(operand and 0 in operand.shape for operand in signature.operands):
+            raise Blocked("a tensor is empty")
+        if not factorize(shuffle):
+            signature = coalesce(signature)
+        if not (operand := signature.operands[seed]):
+            raise Blocked("the value is a parameter there")
+        arranged = arrange(signature, seed, shuffle._replace(source=operand.shape))
+        axes, emit, change = respell(arranged)
+        shuffles = tuple(
+            None if share is None else shuffle_of(arranged, at, share)._replace(source=value.shape)
+            for at, (value, share) in enumerate(zip(values, axes, strict=True))
+        )
+    except (NotConstant, UnknownRank) as cause:
+        raise Blocked(str(cause)) from None
+    if (own := shuffles[seed]) is None or own.steps != shuffle.steps:
+        raise Blocked(f"{node.op} cannot take that order")
+    return Crossing(shuffles, emit, change)
+
+
+def _uniform(node: Node, values: list[Value], seed: int, shuffle: Shuffle) -> Crossing | None:
+    """Any shuffle at all crosses an elementwise operator whose operands are of one shape or scalars."""
+    shape = node.output.shape
+    if not shape or values[seed].shape != shape or any(value and value.shape not in (shape, ()) for value in values):
+        return None
+    is_data = [
+        at == 0 or at == len(node.inputs) or operator(node).family is Family.BROADCAST for at in range(len(values))
+    ]
+    shuffles = tuple(shuffle if data and value.shape else None for data, value in zip(is_data, values, strict=True))
+    return Crossing(shuffles, lambda b, new: b.like(node, *new).outputs, Change.NONE) if shuffles[seed] else None

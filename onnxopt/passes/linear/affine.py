@@ -1,0 +1,121 @@
+"""Constant scales and shifts, however they are spelled, and how they look on the other side of a shuffle."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxopt.graph import Array, Node, Value
+from onnxopt.layout import Shuffle
+from onnxopt.layout.labels import Blocked, Operand, Role, Signature, arrange, position, shuffle_of
+from onnxopt.ops.crossing import LONGEST_CHAIN, as_shuffle
+
+AFFINE_OPS = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
+_DTYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
+_MOST_ELEMENTS = 1 << 16
+_LARGEST = 1e12  # beyond this a constant stands for infinity, as in a mask, and must not be multiplied into others
+
+
+class Affine(NamedTuple):
+    """x * scale + shift. Both have x's rank and are float64; None is no operation at all."""
+
+    x: Value
+    scale: Array | None
+    shift: Array | None
+
+    @staticmethod
+    def of(node: Node | None) -> Affine | None:
+        if node is None or node.op not in AFFINE_OPS or node.output.dtype not in _DTYPES:
+            return None
+        varying = [slot for slot, value in enumerate(node.inputs) if not value.const]
+        if len(varying) != 1 or (x := node.inputs[varying[0]]).type.shape is None or x.shape != node.output.type.shape:
+            return None
+        tensors = [value.const for value in node.inputs if value.const]
+        if any(not 0 < tensor.size <= _MOST_ELEMENTS for tensor in tensors):
+            return None
+        with np.errstate(all="ignore"):
+            terms = _terms(node, varying[0], [tensor.array().astype(np.float64) for tensor in tensors], x.rank)
+        if not terms or not all((np.abs(term) <= _LARGEST).all() for term in terms if term is not None):
+            return None
+        scale, shift = (None if t is None else t.reshape((1,) * (x.rank - t.ndim) + t.shape) for t in terms)
+        return Affine(x, scale, shift)
+
+    def then(self, outer: Affine) -> Affine:
+        scale, shift = self.scale, self.shift
+        if outer.scale is not None:
+            scale, shift = (
+                outer.scale if scale is None else scale * outer.scale,
+                None if shift is None else shift * outer.scale,
+            )
+        if outer.shift is not None:
+            shift = outer.shift if shift is None else shift + outer.shift
+        return Affine(self.x, scale, shift)
+
+    def along(self, shuffle: Shuffle, axis: int) -> tuple[Array | None, Array | None] | None:
+        """The scale and the shift as vectors along one axis of shuffle(x), if they vary along no other."""
+        vectors = []
+        for term in (self.scale, self.shift):
+            moved = None if term is None else carried(term, shuffle)
+            if term is not None and (moved is None or moved.size not in (1, moved.shape[axis])):
+                return None
+            vectors.append(None if moved is None else moved.reshape(-1))
+        return vectors[0], vectors[1]
+
+
+def _terms(node: Node, slot: int, constants: list[Array], rank: int) -> tuple[Array | None, Array | None] | None:
+    match node.op:
+        case "Neg":
+            return np.array(-1.0), None
+        case "Add":
+            return None, constants[0]
+        case "Sub":
+            return (np.array(-1.0), constants[0]) if slot else (None, -constants[0])
+        case "Mul":
+            return constants[0], None
+        case "Div":
+            return None if slot else (np.asarray(1 / constants[0]), None)
+    if slot or len(node.outputs) > 1 or node.attrs.get("training_mode") or not node.attrs.get("spatial", 1) or rank < 2:
+        return None
+    gamma, beta, mean, variance = (vector.reshape(-1, *[1] * (rank - 2)) for vector in constants)
+    scale = gamma / np.sqrt(variance + node.attrs.get("epsilon", 1e-5))
+    return scale, beta - mean * scale
+
+
+def carried(constant: Array, shuffle: Shuffle) -> Array | None:
+    """The constant that broadcasts against shuffle(x) as this one, of x's rank, does against x."""
+    if constant.size == 1:
+        return constant.reshape((1,) * len(shuffle.target))
+    labels = tuple(range(constant.ndim))
+    try:
+        signature = Signature((Operand(shuffle.source, labels), Operand(constant.shape, labels)))
+        arranged = arrange(signature, 0, shuffle)
+        result: Array = shuffle_of(arranged, 1, arranged.axes).apply(constant)
+    except Blocked:
+        return None
+    return result
+
+
+def private_chain(value: Value) -> tuple[Value, Shuffle]:
+    """Like `chain`, through only the shuffles whose results nothing else reads."""
+    total = Shuffle.identity(value.shape)
+    for _ in range(LONGEST_CHAIN):
+        if len(value.uses) != 1 or not value.producer or not (shuffle := as_shuffle(value.producer)):
+            break
+        value, total = value.producer.inputs[0], shuffle.then(total)
+    return value, total
+
+
+def resized(shuffle: Shuffle, source_axis: int, target_axis: int, size: int) -> Shuffle | None:
+    """The shuffle for a tensor with another size along an axis, if it moves that axis whole to `target_axis`."""
+    labels = tuple(range(len(shuffle.source)))
+    shape = (*shuffle.source[:source_axis], size, *shuffle.source[source_axis + 1 :])
+    try:
+        signature = Signature((Operand(shuffle.source, labels), Operand(shape, labels)), {source_axis: Role.INDEXED})
+        arranged = arrange(signature, 0, shuffle)
+        axes = arranged.completed(arranged.axes, labels)
+        fits = len(axes) == len(arranged.axes) and position(axes, source_axis) == target_axis
+        return shuffle_of(arranged, 1, axes) if fits else None
+    except Blocked:
+        return None

@@ -1,0 +1,144 @@
+"""Scales, shifts and zero padding disappear into the contraction beside them."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnxopt.graph import Array, Node, Tensor, Value, parameter
+from onnxopt.layout import Shuffle
+from onnxopt.ops import Linearity, conv_geometry, operator, pad_amounts
+from onnxopt.ops.parameters import numbers
+from onnxopt.passes.linear.affine import AFFINE_OPS, Affine, private_chain
+from onnxopt.passes.linear.projection import PROJECTIONS, Projection
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shuffles.chains import shuffled
+
+_LONGEST_PATH = 8
+_CANCELLATION = 1e3  # shifts that cancel by more than this are there for their rounding
+
+
+def _commuting_path(value: Value, scale: float) -> tuple[Value, list[Node]]:
+    """The value at the top of the operators above this one that a scalar factor commutes with, and those."""
+    path: list[Node] = []
+    needed = Linearity.POSITIVE if scale > 0 else Linearity.LINEAR
+    while len(path) < _LONGEST_PATH and len(value.uses) == 1 and (node := value.producer):
+        if operator(node).linearity < needed or len(node.outputs) > 1 or node.attrs.get("extrapolation_value"):
+            break
+        path.insert(0, node)
+        value = node.inputs[0]
+    return value, path
+
+
+def _replayed(rw: Rewriter, path: list[Node], value: Value) -> Value:
+    for node in path:
+        value = rw.like(node, value).output
+    return value
+
+
+def _as_scalar(affine: Affine | None) -> float | None:
+    is_scalar = affine and affine.shift is None and affine.scale is not None and affine.scale.size == 1
+    return affine.scale.item() if is_scalar and affine and affine.scale is not None else None
+
+
+@rule(*AFFINE_OPS)
+def into_producer(node: Node, rw: Rewriter) -> Rewrite:
+    """s(x @ W + b) * a + c -> s(x @ W' + b'), through shuffles, and for a scalar a through all it commutes with."""
+    if not (affine := Affine.of(node)):
+        return Refusal("it is no constant scale or shift")
+    if (factor := _as_scalar(affine)) is not None:
+        top, path = _commuting_path(affine.x, factor)
+        if len(top.uses) == 1 and (projection := Projection.ending_at(top)):
+            return _replayed(rw, path, projection.then(np.array([factor]), None).build(rw))
+    top, shuffle = private_chain(affine.x)
+    if len(top.uses) != 1 or not (projection := Projection.ending_at(top)):
+        return Refusal("no contraction with constant weights comes before it alone")
+    if node.op == "Add" and top is affine.x and projection.node.op == "MatMul" and top.rank > 2 and not projection.bias:
+        return Refusal("it is the bias already")
+    if not (vectors := affine.along(shuffle.inverse(), projection.axis)):
+        return Refusal("it varies along more than the channels")
+    return shuffled(rw, projection.then(*vectors).build(rw), shuffle)
+
+
+@rule(*PROJECTIONS)
+def into_consumer(node: Node, rw: Rewriter) -> Rewrite:
+    """s(x * a + c) @ W + b -> s(x) @ W' + b'. A shift cannot pass zero padding."""
+    if not (projection := Projection.of(node)):
+        return Refusal("its weights are not constant")
+    top, path = _commuting_path(projection.x, 1)
+    affine = Affine.of(top.producer) if len(top.uses) == 1 else None
+    if affine and (factor := _as_scalar(affine)) and factor > 0:
+        return {projection.output: projection.after(np.array([factor]), None).build(rw, _replayed(rw, path, affine.x))}
+    top, shuffle = private_chain(projection.x)
+    if len(top.uses) != 1 or not (affine := Affine.of(top.producer)):
+        return Refusal("no constant scale or shift comes before it alone")
+    if not (vectors := affine.along(shuffle, projection.axis)):
+        return Refusal("the constant varies along more than the channels")
+    scale, shift = vectors
+    if shift is not None and not projection.keeps_shifts:
+        return Refusal("the padding would be shifted too")
+    folded = projection.after(scale, None if shift is None else Tensor.of(shift))
+    return {projection.output: folded.build(rw, shuffled(rw, affine.x, shuffle))}
+
+
+def _run(node: Node) -> tuple[Affine, int] | None:
+    """The scales and shifts that end at a node as one, and how many nodes they are."""
+    total, length = Affine.of(node), 1
+    while total and length < _LONGEST_PATH and len(total.x.uses) == 1 and (inner := Affine.of(total.x.producer)):
+        shapes = [term.shape for term in (*inner[1:], *total[1:]) if term is not None]
+        if np.prod(np.broadcast_shapes(*shapes)) > max(np.prod(shape) for shape in shapes):
+            break
+        both = inner.then(total)
+        if total.shift is not None and both.shift is not None:
+            if np.abs(total.shift).max() > _CANCELLATION * (1 + np.abs(both.shift).max()):
+                break
+        if not all(np.isfinite(_typed(term, total.x)).all() for term in both[1:] if term is not None):
+            break
+        total, length = both, length + 1
+    return (total, length) if total else None
+
+
+def _typed(term: Array, like: Value) -> Array:
+    with np.errstate(over="ignore"):
+        return np.asarray(term, helper.tensor_dtype_to_np_dtype(like.dtype))
+
+
+@rule(*AFFINE_OPS)
+def merge_run(node: Node, rw: Rewriter) -> Rewrite:
+    """Several scales and shifts in a row -> one of each."""
+    run = _run(node)
+    if not run or run[1] <= sum(term is not None for term in run[0][1:]):
+        return Refusal("there is nothing to merge")
+    value = run[0].x
+    for op, term in zip(("Mul", "Add"), run[0][1:], strict=True):
+        if term is not None:
+            shape = np.shape(term)
+            leading = next((axis for axis, dim in enumerate(shape) if dim != 1), len(shape))
+            value = rw.op(op, value, rw.constant(_typed(term, value).reshape(shape[leading:])))
+    return value
+
+
+@rule("Add", "Sub", "Mul", "Div")
+def as_batch_norm(node: Node, rw: Rewriter) -> Rewrite:
+    """x * a + c, per channel of an image -> BatchNormalization, which is one pass in the layout of the Convs."""
+    run, reader = _run(node), node.output.sole_consumer
+    if not run or node.output.rank != 4 or node.output.dtype != TensorProto.FLOAT or Affine.of(reader):
+        return Refusal("it ends no run of scales and shifts of an image")
+    if not (vectors := run[0].along(Shuffle.identity(node.output.shape), 1)) or vectors[1] is None:
+        return Refusal("it shifts nothing, or not by channel")
+    terms = (1 if vectors[0] is None else vectors[0], vectors[1], 0, 1)
+    constants = [rw.constant(np.full(numbers(node.output.shape[1:2]), term, np.float32)) for term in terms]
+    return rw.op("BatchNormalization", run[0].x, *constants, epsilon=0.0)
+
+
+@rule("Conv")
+def pad_into_conv(node: Node, rw: Rewriter) -> Rewrite:
+    """conv(pad(x)) -> conv(x) with more padding, when the Pad only adds zeros to spatial axes."""
+    pad, pads = node.inputs[0].made_by("Pad"), conv_geometry(node).pads
+    if not pad or pads is None or pad.attrs.get("mode", "constant") != "constant" or parameter(pad, "value", 0):
+        return Refusal("no zero padding comes before it")
+    amounts = [numbers(pair) for pair in pad_amounts(pad)]
+    if any((*amounts[0], *amounts[1])) or min(map(min, amounts)) < 0:
+        return Refusal("the Pad crops, or pads the batch or the channels")
+    added = [pair[side] for side in (0, 1) for pair in amounts[2:]]
+    return rw.like(node, pad.inputs[0], pads=[a + b for a, b in zip(pads, added, strict=True)], auto_pad=None).output

@@ -1,0 +1,66 @@
+"""Projections of a LayerNorm need no bias: the normalized row has mean 0, so its mean can carry a constant."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from onnxopt.graph import Array, Node, Tensor, Value
+from onnxopt.ops import Family, axis_of, operator, permutation
+from onnxopt.ops.normalization import NORMALIZATIONS, Normalization
+from onnxopt.passes.linear.projection import Projection
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+
+_MEAN = 0.25  # small enough to cost z no precision, and large enough not to magnify the rounding of its sum
+_LONGEST_PATH = 6
+
+
+def _keeps_rows(node: Node) -> bool:
+    """Whether each row of the result is a row of the input."""
+    if node.op == "Gather":
+        return axis_of(node) < node.inputs[0].rank - 1
+    if operator(node).family is not Family.SHUFFLE or node.inputs[0].shape[-1:] != node.output.shape[-1:]:
+        return False
+    return node.op != "Transpose" or permutation(node)[-1] == node.output.rank - 1
+
+
+@rule("MatMul")
+def biases_into_weights(node: Node, rw: Rewriter) -> Rewrite:
+    """(z γ + β) @ W + b -> (z + m) @ W', for z = norm(x) and all the projections of it.
+
+    W' is γ W with each column's mean set to (β @ W + b) / (m D). Other readers get z γ + β back from z + m.
+    """
+    x, path = node.inputs[0], list[Node]()
+    projections = [p for reader in x.consumers[:8] if (p := Projection.of(reader)) and reader.op == "MatMul"]
+    if len(projections) < 2 or projections[0].node is not node or not any(p.bias for p in projections):
+        return Refusal("it is not the first of several projections with a bias")
+    while len(path) < _LONGEST_PATH and x.producer and _keeps_rows(x.producer):
+        path.insert(0, x.producer)
+        x = x.producer.inputs[0]
+    source = x.made_by(*NORMALIZATIONS)
+    norm = Normalization.of(source) if source else None
+    if not source or not norm or not norm.centered or norm.axes != (x.rank - 1,) or source.graph is not node.graph:
+        return Refusal("it reads no LayerNorm over its channels")
+    width, (scale, shift) = projections[0].channels, (source.input(slot) for slot in (1, 2))
+    if any(value and not (value.const and value.shape == (width,)) for value in (scale, shift)):
+        return Refusal("the LayerNorm's parameters are not constant vectors")
+    dtype = projections[0].weight.numpy_dtype
+    gamma, beta = (v.const.array() if v.const else np.full(width, n, dtype) for v, n in ((scale, 1), (shift, 0)))
+
+    def absorbed(weight: Array, bias: Array) -> Array:
+        scaled = weight * gamma.reshape(-1, 1)
+        offset = bias.reshape(-1, 1, 1) / np.float64(_MEAN * width) - scaled.mean(1, np.float64, keepdims=True)
+        return scaled + offset.astype(dtype)  # type: ignore[no-any-return]
+
+    lifted = norm.build(rw, source.inputs[0], *(rw.constant(np.full(width, n, dtype)) for n in (1, _MEAN)))
+    rows = lifted
+    for step in path:
+        rows = rw.like(step, rows).output
+    replacements: dict[Value, Value] = {}
+    for projection in projections:
+        bias = projection.after(None, Tensor.of(beta)).bias
+        assert bias is not None
+        replacements[projection.output] = replace(projection.derive(absorbed, bias), bias=None).build(rw, rows)
+    restored = rw.op("Add", rw.op("Mul", lifted, rw.constant(gamma)), rw.constant(beta - gamma * dtype.type(_MEAN)))
+    return replacements | {x: restored}

@@ -1,0 +1,207 @@
+"""MatMul, Gemm and Conv with constant weights, seen alike: a linear map along the channel axis, and a bias."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxopt.graph import ABSENT, Array, Node, NotConstant, Tensor, Value
+from onnxopt.graph.types import FLOATS
+from onnxopt.ops import conv_geometry
+from onnxopt.ops.axes.contracting import is_pointwise_conv
+from onnxopt.passes.rules import Rewriter
+from onnxopt.passes.shuffles.chains import reshaped
+from onnxopt.symbolic import product
+
+PROJECTIONS = ("MatMul", "Gemm", "Conv", "ConvTranspose")
+
+
+@dataclass(frozen=True)
+class Projection:
+    node: Node
+    weight: Tensor
+    """As the operator stores it. `matrices` and `derive` hide that order."""
+    bias: Tensor | None
+    output: Value
+    """After the Add of the bias, where a MatMul has one."""
+
+    @staticmethod
+    def of(node: Node | None) -> Projection | None:
+        if node is None or node.op not in PROJECTIONS or node.output.dtype not in FLOATS - {TensorProto.BFLOAT16}:
+            return None
+        weight, bias, attrs = node.inputs[1].const, node.input(2), node.attrs
+        if not weight or not weight.size or node.output.type.shape is None or node.inputs[0].const:
+            return None
+        if node.op == "MatMul":
+            if len(weight.shape) != 2:
+                return None
+            add = node.output.sole_consumer
+            addend = add.inputs[add.inputs[0] is node.output] if add and add.op == "Add" else None
+            if add and addend and _is_bias(addend, node.output) and add.graph is node.graph:
+                return Projection(node, weight, addend.const, add.output)
+        if (
+            attrs.get("transA")
+            or attrs.get("alpha", 1) != 1
+            or (node.op == "ConvTranspose" and attrs.get("group", 1) > 1)
+        ):
+            return None
+        if bias and not (
+            _is_bias(bias, node.output) and attrs.get("beta", 1) == 1 if node.op == "Gemm" else bias.const
+        ):
+            return None
+        return Projection(node, weight, bias.const, node.output)
+
+    @staticmethod
+    def ending_at(value: Value) -> Projection | None:
+        node = value.producer
+        if node and node.op == "Add":
+            node = next((operand.producer for operand in node.inputs if operand.made_by("MatMul")), None)
+        found = Projection.of(node)
+        if found and found.node.output is value and found.output is not value:
+            return replace(found, bias=None, output=value)
+        return found if found and found.output is value else None
+
+    @property
+    def x(self) -> Value:
+        return self.node.inputs[0]
+
+    @property
+    def is_conv(self) -> bool:
+        return self.node.op.startswith("Conv")
+
+    @property
+    def axis(self) -> int:
+        """The channel axis, of both the input and the result."""
+        return 1 if self.is_conv else self.node.output.rank - 1
+
+    @property
+    def groups(self) -> int:
+        return int(self.node.attrs.get("group", 1))
+
+    @property
+    def _filters_first(self) -> bool:
+        return self.node.op == "Conv" or bool(self.node.attrs.get("transB"))
+
+    @property
+    def filters(self) -> int:
+        return self.weight.shape[not self._filters_first]
+
+    @property
+    def channels(self) -> int:
+        """Of the input, in one group."""
+        return self.weight.shape[self._filters_first]
+
+    @property
+    def is_pointwise(self) -> bool:
+        return not self.is_conv or is_pointwise_conv(self.node)
+
+    @property
+    def keeps_shifts(self) -> bool:
+        """Whether every result reads a whole window, so that a shift of the input is a shift of the result."""
+        pads = conv_geometry(self.node).pads if self.is_conv else ()
+        return self.node.op != "ConvTranspose" and pads is not None and not any(pads)
+
+    def matrices(self, weight: Array) -> Array:
+        """The stored weight as [filters, channels, taps]."""
+        ordered = weight if self._filters_first else weight.swapaxes(0, 1)
+        return ordered.reshape(*ordered.shape[:2], -1)
+
+    def derive(
+        self, function: Callable[..., Array], *others: Tensor, filters: int = 0, channels: int = 0
+    ) -> Projection:
+        """The projection with the weight function(matrices, *others), which has these sizes if they differ."""
+        sizes = (filters or self.filters, channels or self.channels)
+
+        def stored(weight: Array, *arrays: Array) -> Array:
+            result = function(self.matrices(weight), *arrays)
+            return result if self._filters_first else result.swapaxes(0, 1)
+
+        shape = (*(sizes if self._filters_first else sizes[::-1]), *self.weight.shape[2:])
+        return replace(self, weight=Tensor.derived(shape, stored, self.weight, *others))
+
+    def _per_weight(self, per_channel: Array) -> Array:
+        """One number for each input channel, spread to [filters, channels, 1]."""
+        grouped = np.broadcast_to(per_channel, self.groups * self.channels).reshape(self.groups, self.channels, 1)
+        return grouped if self.groups == 1 else grouped.repeat(self.filters // self.groups, axis=0)
+
+    def with_bias(self, function: Callable[..., Array], *others: Tensor, filters: int = 0) -> Projection:
+        """The projection with the bias function(bias, *others)."""
+        bias = self.bias or Tensor.of(np.zeros(self.filters, self.weight.numpy_dtype))
+        return replace(
+            self,
+            bias=Tensor.derived(
+                (filters or self.filters,), lambda b, *rest: function(b.reshape(-1), *rest), bias, *others
+            ),
+        )
+
+    def then(self, scale: Array | None, shift: Array | None) -> Projection:
+        """self(x) * scale + shift, each a vector over the filters or of length 1."""
+        result = self
+        if scale is not None:
+            result = self.derive(lambda w: w * scale.astype(w.dtype).reshape(-1, 1, 1))
+            result = result.with_bias(lambda b: b * scale) if self.bias else result
+        return result if shift is None else result.with_bias(lambda b: b + shift)
+
+    def after(self, scale: Array | None, shift: Tensor | None) -> Projection:
+        """self(x * scale + shift), each a vector over the input's channels or of length 1."""
+        result = self if scale is None else self.derive(lambda w: w * self._per_weight(scale.astype(w.dtype)))
+        if shift is None:
+            return result
+
+        def shifted(bias: Array, weight: Array, by: Array) -> Array:
+            per_weight = np.broadcast_to(self._per_weight(by.reshape(-1)), (self.filters, self.channels, 1))
+            return bias + np.einsum("fct,fcu->f", self.matrices(weight), per_weight, dtype=np.float64)  # type: ignore[no-any-return]
+
+        return result.with_bias(shifted, self.weight, shift)
+
+    def filters_in(self, start: int, stop: int) -> Projection:
+        part = self.derive(lambda w: w[start:stop], filters=stop - start)
+        return part.with_bias(lambda b: b[start:stop], filters=stop - start) if self.bias else part
+
+    @staticmethod
+    def joined(parts: Sequence[Projection]) -> Projection:
+        """One projection whose filters are those of all the parts."""
+        first, *rest = parts
+        filters = sum(part.filters for part in parts)
+
+        def stacked(own: Array, *weights: Array) -> Array:
+            return np.concatenate([own, *(part.matrices(w) for part, w in zip(rest, weights, strict=True))])
+
+        whole = first.derive(stacked, *(part.weight for part in rest), filters=filters)
+        if not any(part.bias for part in parts):
+            return whole
+        biases = [part.bias or Tensor.of(np.zeros(part.filters, part.weight.numpy_dtype)) for part in parts]
+        return replace(whole, bias=Tensor.derived((filters,), lambda *b: np.concatenate(b, axis=None), *biases))
+
+    def build(self, rw: Rewriter, x: Value | None = None) -> Value:
+        """Apply it to x, by default its own input. A MatMul of rank 2 with a bias becomes a Gemm."""
+        node, x = self.node, x or self.x
+        if node.output.dtype == TensorProto.FLOAT16 and not all(
+            np.isfinite(t.array()).all() for t in (self.weight, self.bias) if t
+        ):
+            raise NotConstant("the weights would overflow")
+        weight = node.inputs[1] if self.weight is node.inputs[1].const else rw.constant(self.weight)
+        bias = self._bias_value(rw)
+        if self.is_conv:
+            return rw.op(node.op, x, weight, bias, **node.attrs)
+        if self._filters_first or (x.rank == 2 and bias):
+            rows = reshaped(rw, x, product(x.shape[:-1]), x.shape[-1])
+            bias = bias or (rw.scalar(0, x.dtype) if rw.opset < 11 else bias)
+            y = rw.op("Gemm", rows, weight, bias, transB=int(self._filters_first) or None)
+            return reshaped(rw, y, *x.shape[:-1], self.filters)
+        y = rw.op("MatMul", x, weight)
+        return rw.op("Add", y, bias) if bias else y
+
+    def _bias_value(self, rw: Rewriter) -> Value:
+        if not self.bias:
+            return ABSENT
+        known = (value for value in (self.output.producer or self.node).inputs if value.const is self.bias)
+        return reshaped(rw, next(known, None) or rw.constant(self.bias), self.filters)
+
+
+def _is_bias(value: Value, product: Value) -> bool:
+    is_vector = value.const is not None and value.shape[-1:] == product.shape[-1:] == (value.const.size,)
+    return is_vector and value.rank <= product.rank

@@ -1,0 +1,73 @@
+"""Chains of reshapes and transposes in their normal form."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from onnxopt.graph import Node, NotConstant, Tensor, Value
+from onnxopt.layout import Shuffle
+from onnxopt.layout.shuffle import spell
+from onnxopt.ops.crossing import LONGEST_CHAIN, as_shuffle, chain
+from onnxopt.ops.parameters import numbers
+from onnxopt.passes.dims import reshape
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.symbolic import Dim
+
+SHUFFLE_OPS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+class _ShuffledConstants(dict[Hashable, Value]):
+    """So that a shared constant stays shared."""
+
+
+def shuffled(rw: Rewriter, x: Value, shuffle: Shuffle) -> Value:
+    """shuffle(x) in the fewest nodes, and in none if x is a constant."""
+    if shuffle.is_identity:
+        return x
+    if x.const:
+        known = rw.memo(_ShuffledConstants)
+        if (x, shuffle) not in known:
+            known[x, shuffle] = rw.constant(Tensor.derived(numbers(shuffle.target), shuffle.apply, x.const))
+        return known[x, shuffle]
+    for perm, shape in spell(shuffle):
+        result = reshape(rw, x, shape) if perm is None else rw.op("Transpose", x, perm=perm)
+        if result is None:
+            raise NotConstant("the new shape cannot be computed there")
+        x = result
+    return x
+
+
+def transposed(rw: Rewriter, x: Value, *perm: int) -> Value:
+    return shuffled(rw, x, Shuffle.transpose(x.shape, perm))
+
+
+def reshaped(rw: Rewriter, x: Value, *shape: Dim) -> Value:
+    return shuffled(rw, x, Shuffle.reshape(x.shape, shape))
+
+
+@rule(*SHUFFLE_OPS)
+def merge_chain(node: Node, rw: Rewriter) -> Rewrite:
+    """s_n(... s_1(x)) -> the normal form, when that has fewer transposes, or as many and fewer nodes."""
+    total, top = as_shuffle(node), node
+    if total is None:
+        return Refusal("its shapes are not known")
+    transposes, length, is_shared = int(node.op == "Transpose"), 1, False
+    for _ in range(LONGEST_CHAIN):
+        if total.is_identity or (len(total.steps), len(spell(total))) < (transposes, length):
+            return shuffled(rw, top.inputs[0], total)
+        above = top.inputs[0].producer
+        if not above or not (shuffle := as_shuffle(above)):
+            break
+        is_shared = is_shared or len(above.output.uses) > 1  # then it stays, and saves nothing
+        total, top = shuffle.then(total), above
+        transposes, length = transposes + (top.op == "Transpose" and not is_shared), length + (not is_shared)
+    return Refusal("it is in normal form")
+
+
+@rule(*SHUFFLE_OPS)
+def merge_shared_chain(node: Node, rw: Rewriter) -> Rewrite:
+    """s_i(t(x)) -> (s_i t)(x) for all i at once, when only shuffles read t(x)."""
+    readers = node.output.consumers if len(node.output.uses) < LONGEST_CHAIN else []
+    if len(readers) < 2 or not all(as_shuffle(reader) and reader.graph is node.graph for reader in readers):
+        return Refusal("it has other readers than shuffles")
+    return {reader.output: shuffled(rw, *chain(reader.output)) for reader in readers}

@@ -1,0 +1,123 @@
+"""Moving shuffles: each one proposes its own layout, undone, to the region beside it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Hashable, Iterator, Sequence
+
+from onnxopt.graph import Node, Value
+from onnxopt.layout import Shuffle
+from onnxopt.layout.shuffle import factorize
+from onnxopt.ops.crossing import Crossing, as_shuffle, chain
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shuffles.chains import SHUFFLE_OPS, reshaped, shuffled
+from onnxopt.passes.shuffles.region import MOST_READERS, Region, readers, supplied
+from onnxopt.symbolic import Dim, is_resolved
+
+
+class _Explored(dict[tuple[Value, Shuffle], tuple[int, str]]):
+    """The layouts that a value's region has refused, in which state of the model, and why."""
+
+
+@rule(*SHUFFLE_OPS)
+def move_shuffle(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
+    """f(s(x), y) <-> s'(f'(x, s''(y))), for all the nodes of a region that gain by it together."""
+    explored, reasons = rw.memo(_Explored), {}
+    for start, view in _proposals(node):
+        version, reason = explored.get((start, view), (-1, ""))
+        if version != rw.version:
+            region = Region(node.graph, start, view)
+            for switched in _choices(region, rw, view):
+                yield _switch(rw, switched)
+            reason = _explanation(region)
+            explored.update(dict.fromkeys(region.views.items(), (rw.version, reason)))
+        reasons[f"{'below' if start is node.output else 'above'}, {reason}"] = None
+    yield Refusal("; ".join(reasons) or "it is part of a chain in normal form")
+
+
+def _proposals(node: Node) -> Iterator[tuple[Value, Shuffle]]:
+    """The layouts in which the nodes below, and then those above, would not need this shuffle or its chain."""
+    if not (own := as_shuffle(node)):
+        return
+    x, y = node.inputs[0], node.output
+    if len(y.uses) <= MOST_READERS and not all(as_shuffle(reader) for reader, _ in y.uses):
+        yield from ((y, view) for view in _variants(chain(y)[1].inverse(), own.inverse()))
+    if not as_shuffle(x.producer) and not x.const and (x.producer or len(x.uses) > 1):
+        while (reader := y.sole_consumer) and as_shuffle(reader) and chain(reader.output)[0] is x:
+            y = reader.output
+        yield from ((x, view) for view in _variants(chain(y)[1], own))
+
+
+def _variants(whole: Shuffle, nearest: Shuffle) -> list[Shuffle]:
+    """The whole chain, its nearest node, and its reordering alone, which swaps a transpose with a reshape."""
+    variants = [whole, nearest]
+    if whole.steps and (factorized := factorize(whole)):
+        splits, groups = factorized
+        variants.append(whole._replace(target=tuple(splits[axis][k] for group in groups for axis, k in group)))
+    return [view for view in dict.fromkeys(variants) if not view.is_identity]
+
+
+def _choices(region: Region, rw: Rewriter, view: Shuffle) -> Iterator[dict[Node, Crossing]]:
+    """The sets of nodes worth trying, from the boldest change of kernels to none.
+
+    A choice that copies no less may still let kernels fuse, so those are tried where a matrix kernel is near.
+    """
+    tried: list[set[Hashable]] = [set()]
+    near = (*region.crossings, *region.obstacles, *(chain(v)[0].producer for v in region.views))
+    may_fuse = any(n and (n.op == "Conv" or (view.steps and n.op in ("MatMul", "Gemm"))) for n in near)
+    for most in sorted({crossing.change for crossing in region.crossings.values()}, reverse=True):
+        gain, fewest, all_of_them = region.choose(most, rw.sizes)
+        for chosen in (fewest if gain > 0 else set(), all_of_them if may_fuse else set()):
+            if chosen not in tried:
+                tried.append(chosen)
+                yield {node: crossing for node, crossing in region.crossings.items() if node in chosen}
+
+
+def _explanation(region: Region) -> str:
+    if not region.crossings:
+        return next(iter(region.obstacles.values()), "it reads an input")
+    obstacle = next(iter(region.obstacles.values()), None)
+    return "moving it would not lower the cost" + (f" ({obstacle})" if obstacle else "")
+
+
+def _switch(rw: Rewriter, switched: dict[Node, Crossing]) -> dict[Value, Value]:
+    """Rebuild the nodes in their new layout, and give everyone else the values as they were."""
+
+    @functools.cache
+    def rebuilt(node: Node) -> Sequence[Value]:  # recurses no deeper than a region is large
+        crossing = switched[node]
+        inputs = [laid_out(value, view) if view else value for value, view in zip(node.inputs, crossing.shuffles)]  # noqa: B905
+        rw.root = node
+        results = zip(crossing.emit(rw, inputs), crossing.shuffles[len(inputs) :], strict=False)
+        return [_fitted(rw, value, view) if view else value for value, view in results]
+
+    @functools.cache
+    def converted(source: Value, shuffle: Shuffle) -> Value:
+        return shuffled(rw, source, shuffle)
+
+    def laid_out(value: Value, view: Shuffle) -> Value:
+        base, path = chain(value)
+        if base.producer in switched and (given := supplied(switched[base.producer], base)):
+            source = rebuilt(base.producer)[base.producer.outputs.index(base)]
+            return converted(source, given.inverse().then(path).then(view))
+        return value if view.is_identity else converted(base, path.then(view))
+
+    replacements = {}
+    for node, crossing in switched.items():
+        for base, view in zip(node.outputs, crossing.shuffles[len(node.inputs) :], strict=True):
+            for value, _, reader, slot in readers(base) if view else ():
+                if reader not in switched or switched[reader].shuffles[slot] is None:
+                    replacements[value] = laid_out(value, Shuffle.identity(value.shape))
+    return replacements
+
+
+def _fitted(rw: Rewriter, value: Value, view: Shuffle) -> Value:
+    """A rebuilt result with the shape that was planned for it, which inference may spell differently."""
+    shape = value.type.shape
+    if shape is None or (len(shape) == len(view.target) and all(map(_may_be, shape, view.target))):
+        value.type = value.type._replace(shape=view.target)
+    return reshaped(rw, value, *view.target)
+
+
+def _may_be(inferred: Dim, planned: Dim) -> bool:
+    return inferred == planned or not (is_resolved(inferred) or planned == 1)

@@ -1,0 +1,113 @@
+"""Attention, which is softmax(q @ k, scaled and masked) @ v."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxopt.graph import Node, Value
+from onnxopt.ops import axis_of
+from onnxopt.ops.parameters import numbers
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.spellings.polynomials import scalar
+
+_LONGEST_PATH = 6
+_TILE_BYTES = 1 << 20  # the scores of one tile, which should stay in a core's own cache
+_MOST_TILES = 128
+
+
+class Scores(NamedTuple):
+    product: Node
+    path: tuple[tuple[Node, int], ...]
+    """From the product to the Softmax: each scale, mask or reshape, and the slot where the scores enter it."""
+
+
+def is_row_softmax(node: Node) -> bool:
+    return node.op == "Softmax" and axis_of(node, 1 if node.graph.opset < 13 else -1) == node.output.rank - 1
+
+
+def _scores_slot(node: Node) -> int | None:
+    """Where the scores enter a node that would turn a shift of a whole row into another such shift."""
+    if node.op == "Reshape":
+        return 0 if node.inputs[0].shape[-1:] == node.output.shape[-1:] else None
+    if node.op in ("Mul", "Div"):
+        return 0 if scalar(node.inputs[1]) else 1 if node.op == "Mul" and scalar(node.inputs[0]) else None
+    if node.op == "Where":
+        fills = [slot for slot in (1, 2) if scalar(node.inputs[slot]) == -math.inf]
+        return 3 - fills[0] if fills else None
+    if node.op == "Add":
+        fits = [slot for slot, value in enumerate(node.inputs) if value.shape == node.output.shape and not value.const]
+        return max(fits, key=lambda slot: bool(node.inputs[slot].made_by("MatMul", "Mul", "Div")), default=None)
+    return None
+
+
+def scores_of(softmax: Node) -> Scores | None:
+    """The product behind a Softmax over the last axis, if nothing else sees anything on the way."""
+    value, path = softmax.inputs[0], []
+    for _ in range(_LONGEST_PATH if is_row_softmax(softmax) else 0):
+        if len(value.uses) != 1 or not (node := value.producer) or node.graph is not softmax.graph:
+            return None
+        if node.op == "MatMul":
+            return Scores(node, tuple(reversed(path))) if min(v.rank for v in node.inputs) > 1 else None
+        if (slot := _scores_slot(node)) is None:
+            return None
+        path.append((node, slot))
+        value = node.inputs[slot]
+    return None
+
+
+@rule("Where")
+def drop_nan_guard(node: Node, rw: Rewriter) -> Rewrite:
+    """where(isnan(p), c, p) -> p for p = softmax(q @ k + mask), when the constant mask leaves every row something."""
+    test, p = node.inputs[0].made_by("IsNaN"), node.inputs[2]
+    softmax = p.made_by("Softmax")
+    if not test or test.inputs[0] is not p or not softmax or p.shape != node.output.shape:
+        return Refusal("it guards no Softmax")
+    if not (scores := scores_of(softmax)):
+        return Refusal("it guards no attention")
+    masks = [step.inputs[1 - slot] for step, slot in scores.path if step.op == "Add"]
+    if len(masks) > 1 or any(step.op == "Where" for step, _ in scores.path) or not all(mask.const for mask in masks):
+        return Refusal("the mask is only known at run time")
+    for tensor in filter(None, (mask.const for mask in masks)):
+        mask = np.atleast_1d(tensor.array())
+        is_last = scores.path[-1][0].op == "Add"
+        if not (is_last and (mask < np.inf).all() and (mask > np.finfo(np.float16).min / 2).any(axis=-1).all()):
+            return Refusal("the mask may hide a whole row")
+    return p
+
+
+@rule("Softmax")
+def tile(node: Node, rw: Rewriter) -> Rewrite:
+    """Attention -> the same for each head and block of rows, so that the scores never leave the cache."""
+    scores, mix = scores_of(node), node.output.sole_consumer
+    if not scores or not mix or mix.op != "MatMul" or mix.inputs[0] is not node.output or node.output.rank < 3:
+        return Refusal("it is no attention")
+    if any(step.op == "Reshape" for step, _ in scores.path) or rw.sizes.bytes(node.output) < 8 * _TILE_BYTES:
+        return Refusal("its scores are small or reshaped")
+    heads, rows = numbers(node.output.shape[-3:-1])
+    blocks = min(math.ceil(rw.sizes.bytes(node.output) / heads / _TILE_BYTES), rows, max(_MOST_TILES // heads, 1))
+    sizes = [rows // blocks + (block < rows % blocks) for block in range(blocks)]
+
+    def parts(value: Value, axis: int, lengths: list[int]) -> list[Value]:
+        if value.rank < -axis or len(lengths) == 1 or numbers([value.shape[axis]]) == (1,):
+            return [value] * len(lengths)
+        return list(rw.node("Split", [value], len(lengths), {"axis": value.rank + axis, "split": lengths}).outputs)
+
+    def tiles(value: Value) -> list[list[Value]]:
+        return [parts(head, -2, sizes) for head in parts(value, -3, [1] * heads)]
+
+    def joined(values: list[Value], axis: int) -> Value:
+        return rw.op("Concat", *values, axis=values[0].rank + axis)
+
+    q, k, v = tiles(scores.product.inputs[0]), *(parts(n.inputs[1], -3, [1] * heads) for n in (scores.product, mix))
+    others = [[None if at == slot else tiles(x) for at, x in enumerate(step.inputs)] for step, slot in scores.path]
+
+    def attend(head: int, block: int) -> Value:
+        value = rw.op("MatMul", q[head][block], k[head])
+        for (step, _), operands in zip(scores.path, others, strict=True):
+            value = rw.like(step, *(tiled[head][block] if tiled else value for tiled in operands)).output
+        return rw.op("MatMul", rw.like(node, value).output, v[head])
+
+    return {mix.output: joined([joined([attend(h, b) for b in range(blocks)], -2) for h in range(heads)], -3)}

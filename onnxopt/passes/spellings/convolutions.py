@@ -1,0 +1,77 @@
+"""Convolutions in the form that ONNX Runtime's channel-blocked kernels take: 2-D, forward, long along the width."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnxopt.graph import Array, Node, Tensor
+from onnxopt.layout import Shuffle
+from onnxopt.ops import conv_geometry
+from onnxopt.ops.parameters import numbers
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shuffles.chains import reshaped, shuffled
+
+_TO_THE_END = (1 << 63) - 1
+
+
+@rule("Conv", enables=("shuffles",))
+def along_width(node: Node, rw: Rewriter) -> Rewrite:
+    """A Conv over [N, C, L] or [N, C, L, 1] -> the same over [N, C, 1, L]."""
+    x, weight, geometry = node.inputs[0], node.inputs[1], conv_geometry(node)
+    is_column = x.rank == 4 and x.shape[3] == node.output.shape[3] == weight.shape[3] == 1 != x.shape[2]
+    if not (x.rank == 3 or is_column) or not weight.const or geometry.pads is None:
+        return Refusal("it is no 1-D convolution with constant weights")
+    if is_column and (geometry.pads[1] or geometry.pads[3]):
+        return Refusal("it pads its unit axis")
+    y = rw.op(
+        "Conv",
+        *(reshaped(rw, value, *value.shape[:2], 1, value.shape[2]) for value in (x, weight)),
+        node.input(2),
+        group=geometry.group,
+        strides=(1, geometry.strides[0]),
+        dilations=(1, geometry.dilations[0]),
+        pads=(0, geometry.pads[0], 0, geometry.pads[x.rank - 2]),
+    )
+    return reshaped(rw, y, *node.output.shape)
+
+
+@rule("ConvTranspose", enables=("shuffles",), growth=1)
+def transposed_as_plain(node: Node, rw: Rewriter) -> Rewrite:
+    """ConvTranspose with stride s -> a Conv for each of the s phases of its result, and a shuffle that weaves them."""
+    x, weight, bias, geometry = node.inputs[0], node.inputs[1].const, node.input(2), conv_geometry(node)
+    if not weight or (bias and not bias.const) or x.rank not in (3, 4) or geometry.pads is None:
+        return Refusal("its weights or its padding are only known at run time")
+    if geometry.group != 1 or max(geometry.dilations) != 1:
+        return Refusal("it is grouped or dilated")
+    flat = (1,) * (4 - x.rank)
+    kernel, strides = flat + geometry.kernel, flat + geometry.strides
+    taps = tuple(math.ceil(k / s) for k, s in zip(kernel, strides, strict=True))
+    extra = numbers(node.attrs.get("output_padding") or (0,) * len(geometry.kernel))
+    spatial = range(x.rank - 2)
+    ends = [(taps[-len(spatial) + i] * geometry.strides[i] - geometry.kernel[i]) for i in spatial]
+    ends = [end + geometry.pads[len(spatial) + i] - extra[i] for i, end in enumerate(ends)]
+    if min(ends) < 0:
+        return Refusal("its result is longer than its taps reach")
+    channels, filters = weight.shape[:2]
+
+    def phases(w: Array) -> Array:
+        padding = [(0, 0), (0, 0), *((0, t * s - k) for t, s, k in zip(taps, strides, kernel, strict=True))]
+        w = np.pad(w.reshape(channels, filters, *kernel), padding)
+        w = w.reshape(channels, filters, taps[0], strides[0], taps[1], strides[1])
+        return w[:, :, ::-1, :, ::-1].transpose(3, 5, 1, 0, 2, 4)
+
+    count = math.prod(strides)
+    operands = [Tensor.derived((count * filters, channels, *taps), phases, weight)]
+    operands += [Tensor.derived((count * filters,), lambda b: np.tile(b, count), bias.const)] if bias.const else []
+    image = reshaped(rw, x, *x.shape[:2], *flat, *x.shape[2:])
+    y = rw.op("Conv", image, *map(rw.constant, operands), pads=[t - 1 for t in taps * 2])
+    n, _, height, width = y.shape
+    woven = Shuffle.transpose((n, *strides, filters, height, width), (0, 3, 4, 1, 5, 2))
+    lengths = (height * strides[0], width * strides[1])[len(flat) :]
+    y = shuffled(rw, y, Shuffle(y.shape, woven.steps, (n, filters, *lengths)))
+    starts = geometry.pads[: len(spatial)]
+    if not any((*starts, *ends)):
+        return y
+    return rw.op("Slice", y, starts=starts, ends=[-end or _TO_THE_END for end in ends], axes=range(2, x.rank))
