@@ -41,7 +41,7 @@ def test_squaring_a_size_stays_cheap():
 
 def test_a_billion_trips_are_not_run():
     left, _ = without_runtime("""g () => (float y) <int64 n = {1000000000}, bool go = {1}, float a = {0}> {
-        y = Loop(n, go, a) <body = b (int64 i, bool c, float s) => (bool d, float t) { d = Identity(c) t = Cos(s) }> }""")
+        y = Loop(n, go, a) <body = b (int64 i, bool c, float s) => (bool c, float t) { t = Cos(s) }> }""")
     assert left == ["Loop", "Cos"]
 
 

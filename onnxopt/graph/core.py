@@ -86,10 +86,10 @@ ABSENT = Value("")
 class Node:
     """One operator application. Its operator and attributes never change; a rewrite makes a new node.
 
-    `op` is "Conv" in the default domain, "domain::Name" in any other, and "::Gelu" for a standard name that the
-    model's opset does not have yet. Attributes are plain Python: numbers, strings, tuples of them, a Tensor, a Graph,
-    or the AttributeProto itself for rarer kinds. `origin` is the NodeProto that it was read from, and `place` where
-    it would like to stand in the saved file.
+    `op` is "Conv" in the default domain, "domain::Name" in any other, and "::Gelu" for a standard name on a node
+    that fits no schema of the model's opset. Attributes are plain Python: numbers, strings, tuples of them, a Tensor,
+    a Graph, or the AttributeProto itself for rarer kinds. `origin` is the NodeProto that it was read from, and `place`
+    where it would like to stand in the saved file.
     """
 
     __slots__ = ("attrs", "graph", "inputs", "name", "op", "origin", "outputs", "place", "serial", "subgraphs")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Container, Iterable, Mapping, MutableMapping
 from pathlib import Path
@@ -25,7 +26,11 @@ _DTYPES = frozenset(TensorProto.DataType.values()) - {TensorProto.UNDEFINED}
 
 def without(message: M, fields: Container[str]) -> M:
     """A copy that leaves some fields out, at no cost for those."""
-    return type(message)(**{field.name: value for field, value in message.ListFields() if field.name not in fields})
+    kept = {field.name: value for field, value in message.ListFields() if field.name not in fields}
+    try:
+        return type(message)(**kept)
+    except UnicodeDecodeError:
+        raise _damaged("a name or description is not UTF-8") from None
 
 
 def operator_name(domain: str, op_type: str) -> str:
@@ -34,6 +39,32 @@ def operator_name(domain: str, op_type: str) -> str:
 
 def _damaged(cause: str) -> InputError:
     return InputError(f"The model is not valid: {cause}. Export it again.")
+
+
+def _require_text(*texts: object) -> None:
+    for text in texts:
+        if not isinstance(text, str):  # protobuf hands out bytes where it cannot decode
+            raise _damaged(f"the text {text!r:.60} is not UTF-8")
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _operator(
+    domain: str, op_type: str, opset: int, given: tuple[bool, ...], outputs: int, kinds: tuple[tuple[str, int], ...]
+) -> str:
+    """A node's `op`. A standard name counts only if the node fits its schema, so that rules may rely on the form."""
+    _require_text(domain, op_type, *(name for name, _ in kinds))
+    op = operator_name(domain, op_type)
+    if (definition := schema(op, opset)) is None:
+        return f"::{op}" if onnx.defs.has(op) else op
+    formals, declared = definition.inputs, definition.attributes
+    fits = (
+        definition.min_input <= len(given) <= definition.max_input
+        and max(definition.min_output, 1) <= outputs <= definition.max_output
+        and all(ok or formals[min(i, len(formals) - 1)].option.name == "Optional" for i, ok in enumerate(given))
+        and all(int(declared[name].type) == kind if name in declared else name[:2] == "__" for name, kind in kinds)
+        and all(name in dict(kinds) for name, attribute in declared.items() if attribute.required)
+    )
+    return op if fits else f"::{op}"
 
 
 class Reader:
@@ -95,9 +126,9 @@ class Reader:
         results = [(proto, [_define(own, name) if name else Value("") for name in proto.output]) for proto in protos]
         scope: MutableMapping[str, Value] = ChainMap(own, outer) if outer else own  # type: ignore[arg-type]
         for proto, outputs in results:
-            op = operator_name(proto.domain, proto.op_type)
-            if not schema(op, self.opset) and onnx.defs.has(op):
-                op = f"::{op}"  # a plugin that shares its name with an operator of a later opset
+            kinds = tuple((attribute.name, attribute.type) for attribute in proto.attribute)
+            op = _operator(proto.domain, proto.op_type, self.opset, (*map(bool, proto.input),), len(outputs), kinds)
+            _require_text(proto.name, proto.doc_string)
             inputs = [_find(scope, name, op) if name else ABSENT for name in proto.input]
             attrs = {attribute.name: self._attribute(attribute, scope, depth) for attribute in proto.attribute}
             node = graph.add(Node(graph, op, inputs, outputs, attrs))

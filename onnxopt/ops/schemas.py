@@ -49,14 +49,6 @@ def _to_type_proto(known: Type, spell: Callable[[Dim], int | str]) -> TypeProto:
     return helper.make_tensor_type_proto(known.dtype, None if known.shape is None else dims)
 
 
-def _is_well_formed(node: Node, definition: defs.OpSchema) -> bool:
-    """ONNX's shape functions trust their input, so they see only nodes whose inputs are all there and typed."""
-    required = [formal.option == formal.option.Single for formal in definition.inputs]
-    return all(node.input(slot) for slot, needed in enumerate(required) if needed) and all(
-        value.dtype or value.type.container for value in node.inputs if value
-    )
-
-
 def _ask(
     node: Node, definition: defs.OpSchema, opsets: Mapping[str, int], spelling: Mapping[Dim, int | str]
 ) -> list[Type]:
@@ -100,7 +92,8 @@ def derive(node: Node, opsets: Mapping[str, int]) -> list[Type]:
     if node.subgraphs or not defs.has(name, opsets.get(domain, 0), domain):
         return []
     definition = defs.get_schema(name, opsets[domain], domain)
-    if not _is_well_formed(node, definition):
+    is_typed = all(value.dtype or value.type.container for value in node.inputs if value)
+    if not is_typed or len(node.inputs) < definition.min_input:  # ONNX's shape functions trust their input
         return []
     dynamic = dict.fromkeys(d for value in node.inputs for d in value.type.shape or () if not isinstance(d, int))
     answers = _ask(node, definition, opsets, {dim: f"d{index}" for index, dim in enumerate(dynamic)})

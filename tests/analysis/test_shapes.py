@@ -59,7 +59,8 @@ def ints(**lists):
         ("n = Size(x) y = Range(z, n, t)", ints(z=0, t=2), ((N * M + 1) // 2,)),
         ("s = Shape(x) r = Gather(s, i) y = Reshape(x, r)", ints(i=[1, 0]), (M, N)),
         ("s = Shape(x) t = Concat<axis=0>(k, s) y = Expand(x, t)", ints(k=[3]), (3, N, M)),
-        ("s = Shape(x) c = Cast<to=6>(s) d = Cast<to=7>(c) e = Div(d, k) y = ConstantOfShape(e)", ints(k=3), (N // 3, M // 3)),
+        ("s = Shape(x) e = Div(s, k) y = ConstantOfShape(e)", ints(k=3), (N // 3, M // 3)),
+        ("s = Shape(x) c = Cast<to=6>(s) d = Cast<to=7>(c) y = ConstantOfShape(d)", "", (N, M)),
         ("y = Resize(x, , k)", "float[2] k = {2, 0.5}", (2 * N, M // 2)),
         ("y = QuantizeLinear(x, k)", "float k = {1}", (N, M)),
         (  # how PyTorch spells expand(-1, n)
@@ -182,7 +183,7 @@ def test_loop_that_may_not_run_promises_no_row_sizes():
 def test_scan():
     body = """s = ReduceSum<keepdims=0>(x, a)
       last, y = Scan<num_scan_inputs=1, scan_input_axes=[1], scan_output_axes=[-1],
-        body = b (float[] state, float[] item) => (float[] next, float[] out) { next = Add(state, item) out = Neg(next) }
+        body = b (float[] state, float[] item) => (float[] sum, float[] out) { sum = Add(state, item) out = Neg(sum) }
       >(s, x)"""
     assert inferred(body, ints(a=[1]), "float[N,3] x", at=[(1,), (4,)]).shape == (N, 3)
 

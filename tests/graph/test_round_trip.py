@@ -23,7 +23,7 @@ TEXTS = {
         n = SequenceLength(s) h = OptionalHasElement(o) m = ai.onnx.ml.ZipMap<classlabels_int64s=[1,2]>(x) }""",
     "IR 3": """<ir_version: 3, opset_import: ["" : 7]>
         g (float[2] x, float[2] w = {1,2}) => (float[2] y) { y = Add(x, w) }""",
-    "defaults, and outputs that no node makes": """g (float[2] x, float[2] w = {1,2}) => (float[2] x, float k, float[2] y)
+    "defaults and unmade outputs": """g (float[2] x, float[2] w = {1,2}) => (float[2] x, float k, float[2] y)
         <float k = {1}, float unused = {2}> { y = Add(x, w) }""",
     "a plugin with the name of a later operator": """<ir_version: 8, opset_import: ["" : 17]>
         g (float[2] x) => (float[2] y) <float[2] t> { t = Gelu(x) y = Neg(t) }""",

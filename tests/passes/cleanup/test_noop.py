@@ -46,7 +46,8 @@ def test_kept(body, left):
 
 
 @pytest.mark.parametrize(("source", "middle", "target", "casts"), [
-    ("int32", 7, 1, 1), ("bool", 1, 7, 1), ("int64", 6, 1, 2), ("int64", 11, 6, 2), ("int8", 13, 1, 2), ("float", 9, 7, 2),
+    ("int32", 7, 1, 1), ("bool", 1, 7, 1), ("int64", 6, 1, 2), ("int64", 11, 6, 2),
+    ("int8", 13, 1, 2), ("float", 9, 7, 2),
 ])  # fmt: skip
 def test_cast_chains(source, middle, target, casts):
     name = {1: "float", 6: "int32", 7: "int64"}[target]
