@@ -77,7 +77,8 @@ class _Job:
         try:
             recording = record(self.original, self.recipe)
         except RunError as error:
-            raise InputError(f"The model cannot be run: {error} It may need 'inputs', 'shape' or 'dim'.") from error
+            cause = str(error).rstrip(".")
+            raise InputError(f"The model cannot be run: {cause}. It may need 'inputs', 'shape' or 'dim'.") from error
         if recording.unstable:
             raise InputError(f"The output {recording.unstable[0]!r} changes from run to run, so it has no golden.")
         cases = self._previous_cases() or [Case(case.feed, case.outputs) for case in recording.cases]

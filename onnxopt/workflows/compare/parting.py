@@ -54,34 +54,47 @@ def rounding(*traces: Trace) -> float:
     return max((item.rounding for trace in traces for item in trace.sketches.values()), default=1.0)
 
 
+class _Evidence:
+    """How one model's values stand to the other's."""
+
+    def __init__(self, trace: Trace, other: Trace, ordered: bool) -> None:
+        self._nodes, self._noise = trace.graph.sorted(), rounding(trace, other)
+        self._matches = nearest(trace.sketches, other.sketches, ordered=ordered)
+        for ours, theirs in zip(trace.failing, other.failing, strict=True):  # an output has only one counterpart
+            self._matches |= nearest(_only(ours, trace), _only(theirs, other), ordered=ordered)
+        self._distances = _lasting_distances(self._nodes, trace, self._matches)
+        self._by_name = {value.name: value for value in self._distances}
+
+    def culprit(self, other: _Evidence) -> tuple[Value | None, Value | None]:
+        """The value at which the distance leaps, and what stands for it in the other model, if anything does."""
+        distances, leaps = self._distances, dict[Value, float]()
+        for node in self._nodes:
+            before = max([self._noise, *(distances.get(value, 0) for value in node.operands())])
+            leaps |= {v: distances[v] / before for v in node.outputs if distances.get(v, 0) > 2 * before}
+        enough = min(_SURE_LEAP, max(leaps.values(), default=0) / 3)
+        suspects = [value for value, leap in leaps.items() if leap >= enough]
+        for value in suspects:
+            match = self._matches.get(value.name or "", NO_MATCH)
+            twin = other._by_name.get(match.name)
+            if twin and match.distance <= _TWIN * min(distances[value], other._distances[twin]):
+                return value, twin
+        return next(iter(suspects), None), None
+
+
+def _only(value: Value, trace: Trace) -> dict[str, Sketch]:
+    name = value.name or ""
+    return {name: trace.sketches[name]} if name in trace.sketches else {}
+
+
 def _culprits(first: Trace, second: Trace, *, ordered: bool) -> tuple[Value, Value] | None:
     """Where one model has fused the nodes at fault, its value says which of the other's is to blame."""
-    ours, our_twin = _culprit(first, second, ordered)
-    theirs, their_twin = _culprit(second, first, ordered)
+    a, b = _Evidence(first, second, ordered), _Evidence(second, first, ordered)
+    (ours, our_twin), (theirs, their_twin) = a.culprit(b), b.culprit(a)
     if our_twin and not their_twin:
         theirs = our_twin
     elif their_twin and not our_twin:
         ours = their_twin
     return (ours, theirs) if ours and theirs else None
-
-
-def _culprit(trace: Trace, other: Trace, ordered: bool) -> tuple[Value | None, Value | None]:
-    """The value at which the distance leaps, and what stands for it in the other model, if anything does."""
-    matches, noise = nearest(trace.sketches, other.sketches, ordered=ordered), rounding(trace, other)
-    nodes = trace.graph.sorted()
-    distances = _lasting_distances(nodes, trace, matches)
-    leaps: dict[Value, float] = {}
-    for node in nodes:
-        before = max([noise, *(distances.get(value, 0) for value in node.operands())])
-        leaps |= {value: distances[value] / before for value in node.outputs if distances.get(value, 0) > 2 * before}
-    enough = min(_SURE_LEAP, max(leaps.values(), default=0) / 3)
-    suspects = [value for value, leap in leaps.items() if leap >= enough]
-    computed = {value.name: value for node in other.graph.nodes for value in node.outputs}
-    for value in suspects:
-        match = matches.get(value.name or "", NO_MATCH)
-        if match.name in computed and match.distance <= _TWIN * distances[value]:
-            return value, computed[match.name]
-    return next(iter(suspects), None), None
 
 
 def _lasting_distances(nodes: Sequence[Node], trace: Trace, matches: Mapping[str, Match]) -> dict[Value, float]:
@@ -90,7 +103,7 @@ def _lasting_distances(nodes: Sequence[Node], trace: Trace, matches: Mapping[str
     One reader that takes in the whole value and still agrees clears it. Readers that take a part of it, or reduce it to
     integers, clear it only together.
     """
-    live = set(activations(trace.graph))
+    live, failing = set(activations(trace.graph)), set(trace.failing)
     whole: dict[Value, float] = {}
     partial: dict[Value, float] = dict.fromkeys(trace.failing, 1.0)
     distances: dict[Value, float] = {}
@@ -98,7 +111,7 @@ def _lasting_distances(nodes: Sequence[Node], trace: Trace, matches: Mapping[str
         results = [value for value in node.outputs if value in live and (value in whole or value in partial)]
         for value in results:
             own = matches.get(value.name or "", NO_MATCH).distance
-            distances[value] = min(own, whole[value] if value in whole else partial[value])
+            distances[value] = own if value in failing else min(own, whole[value] if value in whole else partial[value])
         if results:
             after = max(distances[value] for value in results)
             result = trace.sketches.get(results[0].name or "")

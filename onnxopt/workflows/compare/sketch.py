@@ -17,6 +17,7 @@ _POINTS = 128
 _NEIGHBOURS = 24  # how many values of similar magnitude, on either side, are tried as a value's counterpart
 _ORDERS = 120  # all those of five axes
 _HUGE = 1e39  # stands for infinity, and twice as much for NaN
+_FILL = 1e30  # from here on a number stands for infinity, and says nothing of a tensor's scale
 _ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 
 
@@ -77,7 +78,7 @@ def best_order(array: Array, target: Sketch) -> tuple[tuple[int, ...], float]:
 
 def _distances(points: Array, others: Array) -> Array:
     """Each point is weighed against its own magnitude, so that a mask's huge elements do not drown the rest."""
-    magnitudes = np.sort(np.abs(points[points != 0]))
+    magnitudes = np.sort(np.abs(points[(points != 0) & (np.abs(points) < _FILL)]))
     typical = magnitudes[len(magnitudes) // 4] if len(magnitudes) else np.finfo(np.float64).tiny
     return np.asarray(np.mean(np.abs(others - points) / (np.maximum(np.abs(others), np.abs(points)) + typical), -1))
 

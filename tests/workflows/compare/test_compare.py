@@ -103,6 +103,16 @@ def test_parts_that_a_fault_misses_do_not_clear_it(files):
     assert compare(*files(text, nudged(parse(text), "b"))).parting.first.value == "s"
 
 
+@pytest.mark.parametrize(
+    ("body", "right", "wrong"),
+    [("y = {}(x) z = Relu(x)", "Relu", "Tanh"), ("z = Relu(x) y = {}(z, b)", "Add", "Sub")],
+)
+def test_a_chance_likeness_to_another_value_does_not_mislead(files, body, right, wrong):
+    text = "g (float[3,2] x) => (float[3,2] y, float[3,2] z) <float[2] b = {{5, 6}}> {{ " + body + " }}"
+    parting = compare(*files(text.format(right), text.format(wrong))).parting
+    assert (parting.first.op, parting.second.op) == (right, wrong)
+
+
 def test_renamed_and_fixed_interfaces_are_paired(files):
     result = compare(
         *files("g (float[N] x) => (float[N] y) {y = Relu(x)}", "g (float[7] a) => (float[7] b) {b = Relu(a)}")
