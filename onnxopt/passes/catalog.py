@@ -32,6 +32,7 @@ PASSES: dict[str, Entry] = {
     "trt-masks": Entry("For TensorRT: turn masked assignment through NonZero into Where"),
     "trt-quantized": Entry("For TensorRT: compute dynamic and asymmetric quantization in floats"),
     "trt-integers": Entry("For TensorRT: compute in wider integers than uint8, int16, uint16 and uint32"),
+    "trt-results": Entry("For TensorRT: drop the optional results that nothing reads"),
     "trt-fills": Entry("For TensorRT: use a number for a filled tensor, and move it into a 1-D Conv's bias"),
     # Shuffles
     "shuffle-chains": Entry("Write each chain of reshapes and transposes in its normal form"),

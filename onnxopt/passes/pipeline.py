@@ -12,7 +12,7 @@ from onnxopt.passes import chunks, linear, shuffles, spellings
 from onnxopt.passes.catalog import PASSES, TARGETS
 from onnxopt.passes.cleanup import CLEANUP_PASSES
 from onnxopt.passes.engine import Engine, Outcome
-from onnxopt.passes.legalize import LEGALIZE_PASSES
+from onnxopt.passes.legalize import LEGALIZE_PASSES, QUANTIZED
 from onnxopt.passes.rules import Evaluator, Pass, Rewriter
 
 __all__ = ["Evaluator", "Outcome", "Plan", "run"]
@@ -90,6 +90,7 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
         ("Specializing", selected(SPECIALIZE)),
         *forced(SPECIALIZE),
         ("Spelling for the target", LOWER),
+        ("Legalizing what is left", selected((QUANTIZED, *LEGALIZE)) if plan.target == "tensorrt" else []),
     ]
     report = progress or (lambda title: None)
     report("Inferring shapes")

@@ -119,15 +119,12 @@ def _fewest(nodes: Sequence[Node], acceptable: Callable[[set[Node]], bool]) -> s
 
 def _choose(
     bench: _Bench, rules: policy.Policy, to: Format, request: Request, report: Progress
-) -> tuple[set[Node], set[Node], tuple[float, float]]:
+) -> tuple[frozenset[Node], set[Node], tuple[float, float]]:
     """The nodes to convert, those held back for the error's sake, and the error and cosine that result."""
     trials: dict[frozenset[Node], tuple[float, float]] = {}
 
-    def low_without(held: set[Node]) -> set[Node]:
-        return policy.worthwhile([node for node in rules.candidates if node not in held])
-
-    def measured(held: set[Node]) -> tuple[float, float]:
-        if (low := frozenset(low_without(held))) not in trials:
+    def measured(low: frozenset[Node]) -> tuple[float, float]:
+        if low not in trials:
             report(f"Measuring the error in {to.name}" + f", trial {len(trials) + 1}" * bool(trials))
             with recast.tentatively(bench.model):
                 recast.convert(bench.model, low, rules.masks, to, interface=request.convert_io)
@@ -138,21 +135,22 @@ def _choose(
                     trials[low] = math.inf, 0.0
         return trials[low]
 
-    def acceptable(held: set[Node]) -> bool:
-        error, cosine = measured(held)
+    def acceptable(low: frozenset[Node]) -> bool:
+        error, cosine = measured(low)
         if request.max_error is not None:
             return error <= request.max_error
         return math.isfinite(error) and cosine >= to.least_cosine
 
-    held: set[Node] = set()
-    if not acceptable(held):
-        if not acceptable(everything := set(rules.candidates)):
-            raise OnnxoptError(
-                f"Even with every node in fp32 the error is {measured(everything)[0]:.3g}. "
-                + ("Leave out --convert-io." if request.convert_io else "The model does not repeat its own results.")
-            )
-        held = _fewest(rules.candidates, acceptable)
-    return low_without(held), held & low_without(set()), measured(held)
+    if acceptable(most := policy.worthwhile(rules.candidates)):
+        return most, set(), measured(most)
+    if not acceptable(frozenset()):
+        remedy = "Leave out --convert-io." if request.convert_io else "The model does not repeat its own results."
+        raise OnnxoptError(f"Even with every node in fp32 the error is {measured(frozenset())[0]:.3g}. {remedy}")
+    ordered = [node for node in rules.candidates if node in most]
+    held = _fewest(ordered, lambda nodes: acceptable(most - nodes))
+    tidy = policy.worthwhile([node for node in ordered if node not in held])
+    low = tidy if acceptable(tidy) else most - held
+    return low, held, measured(low)
 
 
 def _count_casts(model: Model) -> int:
@@ -171,10 +169,8 @@ def convert(
         try:
             bench = _Bench(model, recipe, child, Path(scratch, "model.onnx"))
             rules = policy.assess(model, to, bench.ranges())
-            if all(name in bench.reference.unstable for name in bench.reference.cases[0].outputs):
-                problem: str | None = "every output differs from run to run"
-            else:
-                problem = None
+            is_random = bench.reference.cases[0].outputs.keys() <= set(bench.reference.unstable)
+            problem = "every output differs from run to run" if is_random else ""
         except RunError as error:
             rules, problem = policy.assess(model, to, {}), f"ONNX Runtime cannot run the model ({error})"
         if not problem:

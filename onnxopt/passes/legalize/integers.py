@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxopt.analysis.blockers import NARROW_INTEGERS
+from onnxopt.analysis.blockers.limits import NARROW_INTEGERS
 from onnxopt.graph import Node, Tensor, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import operator

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from onnx import helper
 
-from onnxopt.analysis.blockers import RECURRENT, enclosing
+from onnxopt.analysis.blockers import enclosing
+from onnxopt.analysis.blockers.limits import RECURRENT
 from onnxopt.graph import Node, Value
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 

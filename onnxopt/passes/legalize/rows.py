@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from onnx import TensorProto
 
-from onnxopt.analysis.blockers import SIZE_OPERANDS
+from onnxopt.analysis.blockers.limits import SIZE_OPERANDS
 from onnxopt.graph import Node, Value
 from onnxopt.ops import Family, axis_of, operator, pad_amounts, permutation, reduced_axes, slice_ranges
 from onnxopt.symbolic import Atom, Dim, symbols

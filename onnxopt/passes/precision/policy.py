@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -176,7 +176,7 @@ def assess(model: Model, to: Format, ranges: Mapping[Value, Range]) -> Policy:
     return Policy(tuple(candidates), kept, masks)
 
 
-def worthwhile(candidates: Collection[Node]) -> set[Node]:
+def worthwhile(candidates: Sequence[Node]) -> frozenset[Node]:
     """The candidates without those that would only add casts."""
     low = set(candidates)
     islands = _islands(candidates)
@@ -190,7 +190,7 @@ def worthwhile(candidates: Collection[Node]) -> set[Node]:
             len(v.uses) - shape_readers[v] > low_readers[v] if v.producer in low else low_readers[v] > 0 for v in values
         )
 
-    for node in (*candidates, *reversed(list(candidates))):
+    for node in (*candidates, *reversed(candidates)):
         if node in low and node.op != "Cast" and not _is_heavy(node):
             values = {value for value in _floats(node) if not value.const}
             operands, before = Counter(node.inputs[slot] for slot in data_slots(node)), casts(values)
@@ -199,7 +199,7 @@ def worthwhile(candidates: Collection[Node]) -> set[Node]:
             if casts(values) >= before:
                 low.add(node)
                 low_readers.update(operands)
-    return low
+    return frozenset(low)
 
 
 def _is_heavy(node: Node) -> bool:

@@ -94,12 +94,13 @@ class _Recaster:
         return Tensor.derived(tensor.shape, raised, tensor, dtype=self.target)
 
     def restore(self, old: Value, new: Value) -> Value:
-        """Hand the readers of `old` a cast of `new`."""
+        """Hand the readers of `old` a cast of `new`. Some can do without, unless the cast is there to round."""
+        direct = READS_ANY_TYPE if self.source == FLOAT else ()
         readers = list(old.uses)
         back = self.cast(new, self.source)
         for reader, slot in readers:
             if reader is not new.producer:
-                self.model.graph.set_input(reader, slot, new if reader.op in READS_ANY_TYPE else back)
+                self.model.graph.set_input(reader, slot, new if reader.op in direct else back)
         return back
 
     def node(self, node: Node, floors: dict[int, float]) -> list[tuple[Value, Value]]:

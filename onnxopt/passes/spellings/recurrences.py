@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
+from onnxopt.analysis.blockers import enclosing
 from onnxopt.graph import ABSENT, Array, Node, Tensor, Value
 from onnxopt.ops import axis_of, split_sizes
 from onnxopt.ops.parameters import numbers
@@ -147,6 +148,8 @@ def _roll_up(node: Node, rw: Rewriter, op: str, read: Callable[[Value], _Cell | 
     h = node.output
     if h.dtype != TensorProto.FLOAT or not (last := read(h)) or h.rank != 2:
         return Refusal("it is no recurrent cell")
+    if rw.target != "ort-cpu" and any(outer.op == "If" for outer in enclosing(node)):
+        return Refusal("TensorRT cannot build a recurrent operator inside an If")
     if any(reader.op in ("MatMul", "Gemm") and _is_recurrent(reader, last) for reader in h.consumers):
         return Refusal("a later step follows")
     steps = [last]

@@ -16,6 +16,8 @@ from onnxopt.runtime.tensorrt.kernels import layer_lines
 from onnxopt.runtime.tensorrt.options import EngineOptions, Profile
 
 _BAR_WIDTH = 20
+_CLUTTER = re.compile(r"\[\w+\.(cpp|h):[^\]]*\] |Error Code \d+: | In \w+ at /\S+?:\d+")
+_NO_DRIVER = "CUDA driver version is insufficient"  # RTX says so in passing, though it needs no driver to build
 
 
 class BuildError(RunError):
@@ -75,8 +77,8 @@ def _monitor(trt: Any) -> Any:
 
 def gist(message: str) -> str:
     """TensorRT's message on one line, without its codes and source locations."""
-    text = re.sub(r"\[\w+\.(cpp|h)::[^\]]*\] |Error Code \d+: | In \w+ at /\S+?:\d+", "", " ".join(message.split()))
-    return text[:400]
+    lines = [line for line in message.splitlines() if _NO_DRIVER not in line] or message.splitlines()
+    return _CLUTTER.sub("", " ".join(" ".join(lines).split()))[:400]
 
 
 def load_plugins(trt: Any, logger: Any, plugins: tuple[Path, ...]) -> None:
@@ -162,7 +164,8 @@ def build(
         known = Path(options.timing_cache).read_bytes() if Path(options.timing_cache).is_file() else b""
         config.set_timing_cache(timings := config.create_timing_cache(known), False)
     if (plan := builder.build_serialized_network(network, config)) is None:
-        raise BuildError(f"TensorRT cannot build the model: {gist(next(iter(logger.errors), 'it gave no reason'))}")
+        cause = min(logger.errors, key=lambda error: _NO_DRIVER in error, default="it gave no reason")
+        raise BuildError(f"TensorRT cannot build the model: {gist(cause)}")
     try:
         engine.write_bytes(plan)
     except OSError as error:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from onnxopt.analysis.blockers import host_values
+from onnxopt.analysis.groups import Predicate, fusion_groups
 from onnxopt.graph import Graph, Node, Value
 
 
@@ -60,18 +62,25 @@ def _imports(nodes: list[Node], repeatable: set[Node], graph_inputs: set[Value])
 
 
 def plan(graph: Graph, blocked: Collection[Node], min_size: int) -> list[Cut]:
-    """Cut a graph whose types have been inferred. A TensorRT piece of fewer than `min_size` nodes runs outside too."""
+    """Cut a graph whose types have been inferred. A TensorRT piece needs `min_size` nodes of one fusion group."""
     outside = set(blocked)
     repeatable = _repeatable(graph, outside)
+    buildable = Predicate(lambda node: node not in outside and node not in repeatable)
+    groups = fusion_groups(graph, buildable, min_size=1, recursive=False)
+    group_of = {node: index for index, group in enumerate(groups) for node in group.nodes}
+
+    def size(nodes: list[Node]) -> int:
+        return max(Counter(group_of[node] for node in nodes if node in group_of).values(), default=0)
+
     while True:
         stages = min(
             (_stages(graph, outside, repeatable, first) for first in (True, False)),
             key=lambda option: (sum(nodes[0] not in outside for nodes in option), len(option)),
         )
-        small = [nodes for nodes in stages if nodes[0] not in outside and len(nodes) < min_size]
+        small = [nodes for nodes in stages if nodes[0] not in outside and size(nodes) < min_size]
         if not small or not outside:
             break
-        outside |= set(min(small, key=lambda nodes: len(nodes)))
+        outside |= set(min(small, key=size))
     graph_inputs = set(graph.inputs)
     imports = [_imports(nodes, repeatable, graph_inputs) for nodes in stages]
     wanted = {*graph.outputs, *(value for values in imports for value in values)}

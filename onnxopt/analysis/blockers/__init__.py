@@ -7,42 +7,22 @@ from dataclasses import dataclass, field
 
 from onnx import TensorProto
 
+from onnxopt.analysis.blockers.limits import (
+    CLASSIC_ONLY,
+    HOST_OPERATORS,
+    MAX_RANK,
+    NARROW_INTEGERS,
+    RECURRENT,
+    RESTRICTIONS,
+    RTX_RESTRICTIONS,
+    SINGLE_RESULT,
+    SIZE_OPERANDS,
+    TYPES,
+    UNSUPPORTED,
+)
 from onnxopt.graph import Graph, Model, Node, Value, schema
 
-RECURRENT = ("LSTM", "GRU", "RNN")
-MAX_RANK = 8
-MAX_TOP_K = 3840
-
-UNSUPPORTED = frozenset({
-    "AffineGrid", "Bernoulli", "BitCast", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor",
-    "CenterCropPad", "Col2Im", "Compress", "ConcatFromSequence", "ConvInteger", "CumProd", "DFT", "DequantizePacked",
-    "Det", "DynamicQuantizeLinear", "Expm1", "GeGLU", "GroupedMatMul", "ImageDecoder", "Log1p", "LogCumSumExp",
-    "MatMulInteger", "MaxRoiPool", "MaxUnpool", "MelWeightMatrix", "Multinomial", "NegativeLogLikelihoodLoss",
-    "Optional", "OptionalGetElement", "OptionalHasElement", "Pack", "QLinearConv", "QLinearMatMul", "RegexFullMatch",
-    "SequenceAt", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SequenceLength",
-    "SequenceMap", "SoftmaxCrossEntropyLoss", "SplitToSequence", "StringConcat", "StringNormalizer", "StringSplit",
-    "SwiGLU", "TfIdfVectorizer", "Unique", "Unpack",
-})  # fmt: skip
-CLASSIC_ONLY = frozenset({"DeformConv", "NonMaxSuppression", "NonZero", "RoiAlign"})
-NARROW_INTEGERS = frozenset({TensorProto.INT16, TensorProto.UINT16, TensorProto.UINT32, TensorProto.UINT8})
-"""The integer types that TensorRT cannot compute in, and that a wider one can stand for."""
-_FOREIGN_TYPES = NARROW_INTEGERS - {TensorProto.UINT8} | {
-    TensorProto.UINT64, TensorProto.STRING, TensorProto.COMPLEX64, TensorProto.COMPLEX128,
-}  # fmt: skip
 _LOWERED = ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "NonZero")
-
-SIZE_OPERANDS: dict[str, tuple[int, ...]] = {
-    "ConstantOfShape": (0,), "Expand": (1,), "OneHot": (1,), "Pad": (1,), "Range": (0, 1, 2), "Reshape": (1,),
-    "Resize": (2, 3), "Slice": (1, 2, 3, 4), "Split": (1,), "Tile": (1,),
-}  # fmt: skip
-"""The operands whose elements decide a result's shape, which TensorRT works out on the host before a run."""
-_HOST_OPERATORS = frozenset({
-    "Abs", "Add", "And", "Cast", "Ceil", "Clip", "Concat", "ConstantOfShape", "Div", "Equal", "Expand", "Flatten",
-    "Floor", "Gather", "Greater", "GreaterOrEqual", "Identity", "If", "Less", "LessOrEqual", "Max", "Min", "Mod", "Mul",
-    "Neg", "Not", "Or", "Pow", "Range", "Reciprocal", "ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum", "Reshape",
-    "Round", "ScatterND", "Sign", "Slice", "Split", "Sqrt", "Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze", "Where",
-    "Xor",
-})  # fmt: skip
 
 _LEGALIZE = "Run 'onnxopt optimize --target tensorrt', and 'onnxopt partition' if it remains."
 _PARTITION = "Run it outside TensorRT with 'onnxopt partition'."
@@ -90,8 +70,10 @@ def host_values(graph: Graph) -> set[Value]:
     }
     for node in graph.walk():
         known = all(value.const or value in host for value in node.inputs if value)
-        if node.op in ("Shape", "Size") or (known and node.op in _HOST_OPERATORS):
+        if node.op in ("Shape", "Size") or (known and node.op in HOST_OPERATORS):
             host.update(node.outputs)
+        elif node.op == "Loop" and node.subgraphs:
+            host.update(node.subgraphs[0].inputs[:1])
     return host
 
 
@@ -110,7 +92,7 @@ def has_uneven_ranks(node: Node) -> bool:
 def _type_problem(value: Value) -> str | None:
     if value.type.container:
         return "TensorRT has no sequences, maps or optionals"
-    if value.dtype in _FOREIGN_TYPES:
+    if value.dtype and value.dtype not in TYPES:
         return f"TensorRT has no {type_name(value.dtype)} tensors"
     if len(value.type.shape or ()) > MAX_RANK:
         return f"TensorRT's tensors have {MAX_RANK} dimensions at most"
@@ -119,13 +101,10 @@ def _type_problem(value: Value) -> str | None:
 
 def _computes_in_uint8(node: Node) -> bool:
     """TensorRT has uint8 only for weights, and for inputs and outputs next to a Cast."""
-    if node.op in ("QuantizeLinear", "Constant", "Identity") or not any(
-        v.dtype == TensorProto.UINT8 for v in node.outputs
-    ):
-        return False
     if node.op == "Cast":
-        return node.output.consumers != [node.graph.sink]
-    return not all(value.const for value in node.inputs if value.dtype == TensorProto.UINT8)
+        return node.output.dtype == TensorProto.UINT8 and node.output.consumers != [node.graph.sink]
+    is_exempt = node.op in ("DequantizeLinear", "Identity", "Shape", "Size")
+    return not is_exempt and any(value.dtype == TensorProto.UINT8 and not value.const for value in node.inputs)
 
 
 def _operator_problem(node: Node, model: Model, functions: set[str], rtx: bool) -> tuple[str, str] | None:
@@ -141,12 +120,9 @@ def _operator_problem(node: Node, model: Model, functions: set[str], rtx: bool) 
         return "TensorRT cannot build a recurrent operator inside an If", _PIN
     if op == "If" and has_uneven_ranks(node):
         return "Its branches give results of different ranks", _PIN
-    if node.attrs.get("reduction", "none") != "none" and (op == "ScatterND" or (rtx and op == "ScatterElements")):
-        return f"TensorRT's {op} has no reduction", _PARTITION
-    if op == "MaxPool" and len(node.outputs) > 1 and node.outputs[1].name != "":
-        return "TensorRT's MaxPool gives no indices", _PARTITION
-    if op == "TopK" and (k := node.input(1).const) and k.size == 1 and k.array().item() > MAX_TOP_K:
-        return f"TensorRT's TopK takes {MAX_TOP_K} elements at most", _PARTITION
+    for ops, applies, problem in (*RESTRICTIONS, *(RTX_RESTRICTIONS if rtx else ())):
+        if op in ops and applies(node):
+            return f"TensorRT's {op} {problem}", _LEGALIZE if ops is SINGLE_RESULT else _PARTITION
     if op == "Range" and rtx and node.input(0).dtype == TensorProto.FLOAT16:
         return "TensorRT-RTX has no float16 Range", "Convert the fp32 model with --precision fp16, which keeps it."
     return None

@@ -1,0 +1,145 @@
+import os
+
+import numpy as np
+import onnx
+import pytest
+
+from onnxopt.errors import BackendUnavailableError, InputError
+from onnxopt.runtime.isolation import Child
+from onnxopt.runtime.runner import RunError
+from onnxopt.runtime.tensorrt import builder, cache, edition, engines
+from onnxopt.runtime.tensorrt.edition import Edition, Gpu
+from onnxopt.runtime.tensorrt.options import EngineOptions
+from onnxopt.runtime.tensorrt.profiles import covering
+from tests.runtime.tensorrt import stand_ins
+from tests.support import parse
+from tests.tensorrt_support import DENSE, needs_rtx, saved
+
+PROFILE = covering([{"x": np.zeros((2, 8), "f")}])
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("ONNXOPT_CACHE_DIR", str(tmp_path / "cache"))
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    """The calls of a builder that takes no time."""
+    calls = []
+
+    def call(self, function, edition, model, engine, *rest, progress):
+        calls.append(rest)
+        engine.write_bytes(b"engine %d" % len(calls))
+        return builder.Built([], b"timings")
+
+    monkeypatch.setattr(engines.Child, "call", call)
+    monkeypatch.setattr(engines, "find_edition", lambda: Edition("tensorrt_rtx", "1.7"))
+    return calls
+
+
+def test_the_cache_tells_apart_all_that_an_engine_depends_on(tmp_path, builds, monkeypatch):
+    model = parse(DENSE)
+    onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0, location="w.bin")
+
+    def is_new(profile=PROFILE, **options):
+        first, second = (engines.build_engine(path, profile, EngineOptions(**options)) for _ in range(2))
+        return not first.cached and second.cached
+
+    assert is_new()
+    assert not is_new(timeout_s=5)
+    assert all(is_new(**one) for one in ({"tf32": False}, {"workspace_mb": 1}, {"optimization_level": 0}))
+    assert is_new(compute_capability=120)
+    assert is_new(covering([{"x": np.zeros((3, 8), "f")}]))
+    (tmp_path / "w.bin").write_bytes(bytes(128))
+    assert is_new()
+    monkeypatch.setattr(engines, "find_edition", lambda: Edition("tensorrt_rtx", "1.8"))
+    assert is_new()
+    monkeypatch.setattr(engines, "find_gpu", lambda: Gpu("another", 89))
+    assert is_new()
+    assert not engines.build_engine(path, PROFILE, EngineOptions(cache=False)).cached
+
+
+@pytest.mark.parametrize(("suffix", "content"), [("engine", b"cut"), ("json", b"[1"), ("json", b'{"format": 2}')])
+def test_a_damaged_entry_is_built_again(tmp_path, builds, suffix, content):
+    path = saved(tmp_path, DENSE)
+    engines.build_engine(path, PROFILE, EngineOptions())
+    next(cache.folder().glob(f"*.{suffix}")).write_bytes(content)
+    engines.build_engine(path, PROFILE, EngineOptions(), tmp_path / "out")
+    assert (tmp_path / "out").read_bytes() == b"engine 2"
+
+
+def test_an_unwritable_cache_does_not_stop_a_build(tmp_path, builds):
+    (tmp_path / "cache").write_text("a file")
+    options = EngineOptions(timing_cache=tmp_path / "timings")
+    assert engines.build_engine(saved(tmp_path, DENSE), PROFILE, options).listing is None
+    assert (tmp_path / "timings").read_bytes() == b"timings"
+
+
+def test_the_least_recently_used_engine_goes(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 25)
+    (engine := tmp_path / "engine").write_bytes(bytes(10))
+    for age, name in enumerate("ab"):
+        cache.store(name, engine, [])
+        os.utime(cache.folder() / f"{name}.engine", (age, age))
+    cache.fetch("a")
+    cache.store("c", engine, [])
+    assert [name for name in "abc" if cache.fetch(name)] == ["a", "c"]
+
+
+@needs_rtx
+def test_a_crash_or_a_hang_leaves_the_earlier_engine(tmp_path, monkeypatch):
+    path, output = saved(tmp_path, DENSE), tmp_path / "out"
+    output.write_bytes(b"earlier")
+    with pytest.raises(RunError, match="TensorRT's builder hung"):
+        engines.build_engine(path, PROFILE, EngineOptions(timeout_s=1e-3), output)
+    monkeypatch.setattr(builder, "build", stand_ins.crash_while_writing)
+    with pytest.raises(RunError, match=r"TensorRT's builder crashed \(exit status 134"):
+        engines.build_engine(path, PROFILE, EngineOptions(), output)
+    assert (output.read_bytes(), sorted(tmp_path.iterdir())) == (b"earlier", [path, output])
+
+
+@needs_rtx
+def test_the_options_reach_tensorrt():
+    with Child("the test") as child:
+        options = EngineOptions(tf32=False, workspace_mb=64, optimization_level=1)
+        assert child.call(stand_ins.settings, options) == (False, 64 << 20, 1, "SM86", [])
+
+
+@needs_rtx
+def test_the_calls_for_edition_10_exist_in_the_bindings(tmp_path):
+    options = EngineOptions(timing_cache=tmp_path / "timings")
+    job = stand_ins.AsEdition10("tensorrt_rtx", "10.0"), saved(tmp_path, DENSE), tmp_path / "e", PROFILE, options, 89
+    with Child("the test") as child:
+        assert child.call(builder.build, *job).timing_cache
+    assert (tmp_path / "e").stat().st_size
+
+
+@needs_rtx
+def test_what_cannot_be_asked_for(tmp_path):
+    path = saved(tmp_path, DENSE)
+    with pytest.raises(BackendUnavailableError, match="and not 90"):
+        engines.build_engine(path, PROFILE, EngineOptions(compute_capability=90))
+    with pytest.raises(InputError, match="Cannot load the plugin library"):
+        engines.build_engine(path, PROFILE, EngineOptions(plugins=(path,)))
+
+
+@pytest.mark.parametrize(
+    ("classic", "rtx", "gpu", "expected"),
+    [
+        ("11.0", "1.7", Gpu("a", 90), "TensorRT 11.0"),
+        ("10.8", "1.7", "there is no GPU", "TensorRT-RTX 1.7"),
+        ("10.8", None, "there is no GPU", "needs a GPU to build"),
+        ("8.6", None, Gpu("a", 90), "older than edition 10"),
+        (None, None, Gpu("a", 90), "not installed"),
+    ],
+)
+def test_choosing_an_edition(monkeypatch, classic, rtx, gpu, expected):
+    versions = {"tensorrt": classic, "tensorrt_rtx": rtx}
+    monkeypatch.setattr(edition, "_installed", lambda module: versions[module] and Edition(module, versions[module]))
+    monkeypatch.setattr(edition, "find_gpu", lambda: gpu)
+    if expected.startswith("TensorRT"):
+        assert str(edition.find_edition()) == expected
+    else:
+        with pytest.raises(BackendUnavailableError, match=expected):
+            edition.find_edition()

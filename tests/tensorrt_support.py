@@ -1,0 +1,40 @@
+"""What the tests of TensorRT share."""
+
+import importlib.util
+
+import onnx
+import pytest
+
+from onnxopt.analysis.blockers import find_blockers
+from onnxopt.analysis.shapes import Shapes
+from onnxopt.graph import from_proto
+from onnxopt.runtime.tensorrt.edition import find_gpu
+from tests.support import parse
+
+needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="the rtx extra is not installed")
+needs_gpu = pytest.mark.skipif(isinstance(find_gpu(), str), reason=f"it runs an engine, and {find_gpu()}")
+needs_no_gpu = pytest.mark.skipif(not isinstance(find_gpu(), str), reason="it is about machines without a GPU")
+
+DENSE = "g (float[N,8] x) => (float[N,4] y) <float[8,4] w = ?> { m = MatMul(x, w) y = Relu(m) }"
+ATTENTION = """
+g (float[2,4,32,64] q, float[2,4,64,32] k, float[2,4,32,64] v, int64[2,1,1,32] mask) => (float[2,4,32,64] y)
+<float scale = {0.125}, float one = {1}, float least = {-3.4e38}> {
+    kept = Cast<to=1>(mask)
+    dropped = Sub(one, kept)
+    bias = Mul(dropped, least)
+    scores = MatMul(q, k)
+    scaled = Mul(scores, scale)
+    masked = Add(scaled, bias)
+    p = Softmax(masked)
+    y = MatMul(p, v)
+}"""
+
+
+def saved(folder, model, name="model.onnx", opset=18):
+    onnx.save(parse(model, opset) if isinstance(model, str) else model, path := folder / name)
+    return path
+
+
+def blockers(model, **edition):
+    Shapes(editable := from_proto(parse(model) if isinstance(model, str) else model))
+    return find_blockers(editable, **edition)

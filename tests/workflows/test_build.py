@@ -1,0 +1,94 @@
+import json
+
+import onnx
+import pytest
+from click.testing import CliRunner
+
+import onnxopt
+from onnxopt.cli import main
+from onnxopt.runtime.tensorrt import edition, engines
+from tests.support import parse
+from tests.tensorrt_support import ATTENTION, DENSE, needs_no_gpu, needs_rtx, saved
+
+pytestmark = needs_rtx
+
+
+def run(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)))
+
+
+def test_builds_a_ranged_engine_from_external_data_and_then_reuses_it(tmp_path):
+    onnx.save(parse(DENSE), path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    first = json.loads(run("build", path, "--dim", "N=1:8:32", "--json").stdout)
+    assert first["shapes"] == {"x": [[1, 8], [8, 8], [32, 8]]}
+    assert first["kernels"] == len(first["layers"]) > 0
+    assert {node for layer in first["layers"] for node in layer["nodes"]} == {"m", "y"}
+    assert (first["blockers"], first["engine_bytes"]) == ([], (tmp_path / "m.engine").stat().st_size)
+    again = run("build", path, "--min-shape", "x:1x8", "--opt-shape", "x:8x8", "--max-shape", "x:32x8")
+    assert "from the cache" in again.stdout
+
+
+def test_attention_fuses_in_fp16_only(tmp_path):
+    messages = []
+    plain = onnxopt.build(path := saved(tmp_path, ATTENTION), progress=messages.append)
+    assert (plain.fused_attention, plain.unfused_attention) == (0, ["p"])
+    assert any("[##########" in message for message in messages)
+    low = onnxopt.build(path, precision="fp16")
+    assert (low.fused_attention, low.unfused_attention) == (1, [])
+    assert low.precision.cosine > 0.999
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_shape_tensor_input_and_a_pure_copy(tmp_path):
+    model = "g (float[4,6] x, int64[2] s) => (float[A,B] y) { r = Reshape(x, s) y = Transpose(r) }"
+    result = onnxopt.build(saved(tmp_path, model), shapes={"s": (3, 8)})
+    assert (result.kernels, result.copies, result.activation_bytes) == (1, 1, 2 * 24 * 4)
+
+
+def test_blockers_give_exit_1_and_no_file(tmp_path):
+    path = saved(tmp_path, "g (float[3,3] x) => (float d, int64[2,K] n) { d = Det(x) n = NonZero(x) }")
+    result = run("build", path, "--json")
+    found = json.loads(result.stdout)
+    assert (result.exit_code, found["built"], found["kernels"]) == (1, False, None)
+    assert [(blocker["node"], blocker["op"]) for blocker in found["blockers"]] == [("d", "Det"), ("n", "NonZero")]
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_an_unknown_log_is_said_to_be_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(engines, "read_layers", lambda lines: None)
+    result = onnxopt.build(saved(tmp_path, DENSE), dims={"N": 2})
+    assert (result.built, result.kernels) == (True, None)
+    assert "not counted" in result.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-o", "model.onnx"], "a file of the model itself"),
+        (["-o", "missing/e"], "folder does not exist"),
+        (["--dim", "N=4:2:8"], "min ≤ opt ≤ max"),
+        (["--opt-level", "9"], "from 0 to 5"),
+        (["--plugin-lib", "missing.so"], "does not exist"),
+        (["--compute-capability", "new"], "8.9"),
+        (["--convert-io"], "need a --precision"),
+    ],
+)
+def test_bad_usage(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    result = run("build", saved(tmp_path, DENSE), *arguments)
+    assert result.exit_code == 2
+    assert message in result.stderr
+
+
+def test_without_tensorrt_it_exits_3(tmp_path, monkeypatch):
+    monkeypatch.setattr(edition, "_installed", lambda module: None)
+    result = run("build", saved(tmp_path, DENSE))
+    assert result.exit_code == 3
+    assert "onnxopt[rtx]" in result.stderr
+
+
+@needs_no_gpu
+def test_timing_an_engine_without_a_gpu_exits_3(tmp_path):
+    result = run("bench", saved(tmp_path, DENSE), "--backend", "tensorrt")
+    assert result.exit_code == 3
+    assert "'onnxopt build' still works" in result.stderr
