@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from onnxopt.graph import Node, NotConstant, Type
@@ -10,6 +11,7 @@ from onnxopt.symbolic import Dim, floor_divide, less_equal, maximum, minimum, un
 
 FAR = (1 << 31) - 1
 """Exporters write this, or more, for "to the end". A dynamic dimension is taken to be no larger."""
+_NO_TENSOR = 1 << 40  # elements
 
 
 class SliceRange(NamedTuple):
@@ -61,6 +63,12 @@ def _ranges(node: Node) -> dict[int, SliceRange | None]:
     axes = normalized(listed(node, "axes", 3) or range(len(starts)), len(shape))
     steps = listed(node, "steps", 4) or (1,) * len(starts)
     require(len(starts) == len(ends) == len(steps) == len(set(axes)) == len(axes), "the parameters do not match")
+    # With the other axes that are known, an end may lie beyond any tensor that a machine can hold.
+    known = [math.prod(d for at, d in enumerate(shape) if at != axis and isinstance(d, int)) for axis in axes]
+    ends = tuple(
+        max(end, FAR) if isinstance(end, int) and step == 1 and end * rest >= _NO_TENSOR else end
+        for end, step, rest in zip(ends, steps, known, strict=True)
+    )
     return {axis: _select(shape[axis], *rest) for axis, *rest in zip(axes, starts, ends, steps, strict=True)}
 
 

@@ -223,6 +223,7 @@ def _table() -> dict[str, Operator]:
 
 
 _TABLE = _table()
+SYMBOLIC_OPS = tuple(op for op, row in _TABLE.items() if row.symbolic)
 _STANDARD, _UNKNOWN = Operator(), Operator(pure=False)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from onnxopt.graph import Value
 from onnxopt.passes.rules import Rewriter
-from onnxopt.passes.twins import Twins, signature
+from onnxopt.passes.twins import Twins
 from onnxopt.symbolic import Atom, Dim, Expr, Shape, less_equal, product
 from onnxopt.symbolic.polynomial import from_atom
 
@@ -130,11 +130,12 @@ def _build(rw: Rewriter, recipe: _Recipe) -> Value:
         return recipe
     if isinstance(recipe, _Numbers):
         return rw.ints(recipe.content)
-    inputs, attrs = [_build(rw, operand) for operand in recipe.operands], dict(recipe.attrs)
-    twins, key = rw.memo(Twins), signature(recipe.op, inputs, attrs)
-    if (node := twins.find(rw.graph, key)) is None:
-        twins.add(node := rw.node(recipe.op, inputs, 1, attrs), key)
-    return node.output
+    inputs = [_build(rw, operand) for operand in recipe.operands]
+    mark = rw.graph.journal.mark()
+    node = rw.node(recipe.op, inputs, 1, dict(recipe.attrs))
+    if twin := rw.memo(Twins).find(node):
+        rw.graph.journal.undo(mark)
+    return (twin or node).output
 
 
 class _InputsByDim(dict[Dim, Value]):

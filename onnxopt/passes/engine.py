@@ -33,8 +33,8 @@ class Outcome:
 class _Index(dict[str, list[tuple[Pass, Rule]]]):
     """The rules of some passes, by operator."""
 
-    def __init__(self, passes: Sequence[Pass], nested: bool = False) -> None:
-        self._rules = [(p, rule) for p in passes for rule in p.rules if not (nested and rule.enables)]
+    def __init__(self, passes: Sequence[Pass], without: Rule | None = None) -> None:
+        self._rules = [(p, rule) for p in passes for rule in p.rules if rule is not without]
 
     def __missing__(self, op: str) -> list[tuple[Pass, Rule]]:
         self[op] = [(p, rule) for p, rule in self._rules if op in rule.ops or not rule.ops]
@@ -48,38 +48,40 @@ class Engine:
         self._journal = rw.model.graph.journal
         self._ledger: Ledger | None = None
         self._normalizing: list[Pass] = []
-        self._follow_ups: dict[tuple[str, ...], _Index] = {}
+        self._follow_ups: dict[Rule, _Index] = {}
         self._applied: list[str] = []
         self._versions = itertools.count(1)
 
-    def run(self, passes: Sequence[Pass]) -> None:
-        """Apply the passes to the whole model until a sweep changes nothing."""
-        if not passes:
-            return
+    def run(self, passes: Sequence[Pass], upkeep: Sequence[Pass] = ()) -> None:
+        """Apply the passes to the whole model until a sweep changes nothing, and `upkeep` around each change."""
         for p in passes:
             if p.bulk and (changes := p.bulk(self.rw)):
                 self.outcome.rewrites[p.name] += changes
         self._journal.edits.clear()
-        self._normalizing, self._follow_ups = [p for p in passes if not p.judged], {}
+        self._normalizing, self._follow_ups = [p for p in (*upkeep, *passes) if not p.judged], {}
         has_judge = any(p.judged or any(rule.enables for rule in p.rules) for p in passes)
         self._ledger = Ledger(self.rw.model, self.rw.target, self.rw.sizes) if has_judge else None
-        index = _Index(passes)
-        while self._settle(self.rw.model.graph.walk(), index, nested=False):
+        own, index = _Index(passes), _Index([*upkeep, *passes])
+        while self._settle(self.rw.model.graph.walk(), index, own):
             pass
 
-    def _settle(self, start: Iterable[Node], index: _Index, *, nested: bool) -> bool:
-        """Apply rules to these nodes, and to those around each change. Says whether anything changed."""
-        queue = deque(node for node in start if index[node.op])
-        queued, changed = set(queue), False
+    def _settle(self, start: Iterable[Node], index: _Index, sweep: _Index | None = None) -> bool:
+        """Apply rules to these nodes, and to those around each change. Says whether anything changed.
+
+        A sweep of the whole model has its own, smaller index for the nodes that no change has come near.
+        """
+        nested, queue = sweep is None, deque(node for node in start if (index if sweep is None else sweep)[node.op])
+        queued, near, changed = set(queue), set[Node](), False
         while queue:
             node = queue.popleft()
             queued.discard(node)
             if not node.alive:
                 continue
-            for p, rule in index[node.op]:
+            for p, rule in (index if sweep is None or node in near else sweep)[node.op]:
                 if (touched := self._attempt(p, rule, node, nested)) is not None:
                     fresh = [n for n in touched if n not in queued and index[n.op]]
                     queued.update(fresh)
+                    near.update(touched)
                     queue.extendleft(reversed(fresh))
                     changed = True
                     break
@@ -96,7 +98,7 @@ class Engine:
                 self._applied.append(p.name)
                 self.rw.version = next(self._versions)
                 if p.judged or rule.enables:
-                    self._settle(self._touched(mark, retyped), self._follow_up(rule.enables), nested=True)
+                    self._settle(self._touched(mark, retyped), self._follow_up(rule))
                 if ledger and before and not ledger.has_improved(before):
                     rewrite = Refusal("the cost would not fall")
                 elif p.judged and self._outgrows(mark, rule.growth):
@@ -127,11 +129,11 @@ class Engine:
         except (NotConstant, UnknownRank) as cause:
             yield Refusal(str(cause))
 
-    def _follow_up(self, names: tuple[str, ...]) -> _Index:
-        if names not in self._follow_ups:
-            enabled = [p for p in self._selected if p.name in names and p.judged]
-            self._follow_ups[names] = _Index([*self._normalizing, *enabled], nested=True)
-        return self._follow_ups[names]
+    def _follow_up(self, rule: Rule) -> _Index:
+        if rule not in self._follow_ups:
+            enabled = [p for p in self._selected if p.name in rule.enables]
+            self._follow_ups[rule] = _Index([*self._normalizing, *enabled], without=rule)
+        return self._follow_ups[rule]
 
     def _outgrows(self, mark: int, growth: float) -> bool:
         """Whether the edits since `mark` added more to the constants in use than a rewrite may."""
@@ -166,8 +168,10 @@ class Engine:
                 new.type = shapes.merge(old.type, new.type)
             if new.name is None and (new.producer in made or not new.uses):
                 new.name = old.name
-            if new.type != old.type or (new.const and not old.const):
+            if new.type != old.type:
                 stale += old.consumers
+            elif new.const and not old.const:  # it may be a parameter, though not of a Concat, which can be very wide
+                stale += [reader for reader in old.consumers if reader.op != "Concat"]
         for old, new in replacements.items():
             while new in replacements and replacements[new] is not new:
                 new = replacements[new]

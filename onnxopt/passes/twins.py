@@ -10,6 +10,7 @@ from onnx import AttributeProto, TensorProto
 from onnxopt.graph import Graph, Node, Tensor, Value
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal"})
+_FEW_READERS = 8
 _BY_CONTENT_UP_TO = 64  # elements; a larger constant is known by its identity
 
 
@@ -27,32 +28,42 @@ def _attribute(value: Any) -> Any:
     return value.hex() if isinstance(value, float) else value
 
 
-def signature(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any], outputs: int = 1) -> Hashable:
+def _signature(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any], outputs: int) -> Hashable:
     """Equal for pure nodes that give equal results."""
     operands = [_content(value.const) if value.const else value for value in inputs]
     settings = frozenset((name, _attribute(value)) for name, value in attrs.items()) if attrs else None
     return op, frozenset(operands) if op in _COMMUTATIVE else tuple(operands), settings, outputs
 
 
-def signature_of(node: Node) -> Hashable:
-    return signature(node.op, node.inputs, node.attrs, len(node.outputs))
+def _signature_of(node: Node) -> Hashable:
+    return _signature(node.op, node.inputs, node.attrs, len(node.outputs))
+
+
+def _scopes(graph: Graph) -> list[Graph]:
+    return [graph, *_scopes(graph.owner.graph)] if graph.owner else [graph]
 
 
 class Twins:
-    """Nodes by signature. An entry is checked when it is found, as the node may have died or been rewired since."""
+    """Searches an operand's readers where they are few, and else an index of the nodes that were asked about."""
 
     def __init__(self) -> None:
-        self._nodes: dict[tuple[Graph, Hashable], tuple[Node, list[Value]]] = {}
+        self._index: dict[tuple[Graph, Hashable], Node] = {}
 
-    def add(self, node: Node, key: Hashable) -> None:
-        self._nodes[node.graph, key] = node, list(node.inputs)
+    def find(self, node: Node) -> Node | None:
+        """Another live node that computes the same as this pure one, and whose results its graph can read."""
+        for value in node.inputs:
+            if value and not value.const and len(value.uses) <= _FEW_READERS:
+                others = [other for other, _ in value.uses if other.op == node.op and other is not node]
+                return self._among(others, node, _signature_of(node)) if others else None
+        key = _signature_of(node)
+        listed = (self._index.get((graph, key)) for graph in _scopes(node.graph))
+        if (twin := self._among([other for other in listed if other and other is not node], node, key)) is None:
+            self._index[node.graph, key] = node
+        return twin
 
-    def find(self, graph: Graph | None, key: Hashable) -> Node | None:
-        """A live node with this signature whose results the graph can read."""
-        while graph is not None:
-            if entry := self._nodes.get((graph, key)):
-                node, inputs = entry
-                if node.alive and (node.inputs == inputs or signature_of(node) == key):
-                    return node
-            graph = graph.owner.graph if graph.owner else None
-        return None
+    @staticmethod
+    def _among(others: Sequence[Node], node: Node, key: Hashable) -> Node | None:
+        scopes = _scopes(node.graph)
+        return next(
+            (other for other in others if other.alive and other.graph in scopes and _signature_of(other) == key), None
+        )

@@ -11,7 +11,7 @@ from onnxopt.graph import Node, Tensor, Value
 from onnxopt.graph.tensor import SMALL_BYTES
 from onnxopt.ops import QUANTIZERS, is_pure
 from onnxopt.passes.rules import Pass, Refusal, Rewrite, Rewriter, rule
-from onnxopt.passes.twins import Twins, signature_of
+from onnxopt.passes.twins import Twins
 
 _SAMPLE_BYTES = 64
 _COMPUTE_UP_TO = 1 << 18  # bytes; a larger weight that is still to be computed is not worth computing twice
@@ -23,11 +23,10 @@ def share_node(node: Node, rw: Rewriter) -> Rewrite:
     """f(x), f(x) -> f(x), where f is pure. Each quantized operator keeps its own Q and DQ, as runtimes expect."""
     if not node.inputs or node.subgraphs or node.op in QUANTIZERS or not is_pure(node):
         return _UNIQUE
-    twins, key = rw.memo(Twins), signature_of(node)
-    twin = twins.find(node.graph, key)
-    if twin is None or twin is node:
-        twins.add(node, key)
+    if (twin := rw.memo(Twins).find(node)) is None:
         return _UNIQUE
+    if twin.graph is node.graph and twin.serial > node.serial:  # the older one stays, with its names
+        node, twin = twin, node
     pairs = {old: new for old, new in zip(node.outputs, twin.outputs, strict=True) if old.uses}
     if not pairs or any(new.name == "" or new.type.container for new in pairs.values()):
         return Refusal("its twin leaves out a result, or gives a container that Identity may not be able to name")

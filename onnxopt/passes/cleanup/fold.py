@@ -102,6 +102,8 @@ def _afford(node: Node, rw: Rewriter) -> bool:
         together = _growth(readers) if all(map(_is_foldable, readers)) else 1 << 62
         if together <= growth:
             nodes, growth = readers, together
+            if len(readers) > _MANY_READERS and largest.const:  # read it once, rather than once for each
+                largest.const = Tensor.of(largest.const.array())
         elif len(readers) > _MANY_READERS:
             budget.shared.add(largest)
     if growth > max(budget.bytes_left, FREE_BYTES):

@@ -6,18 +6,32 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from onnxopt.graph import Node, Value
-from onnxopt.ops import elements, integers, is_pure, operator
+from onnxopt.ops import elements, integers, operator
 from onnxopt.ops.parameters import normalized
+from onnxopt.ops.table import SYMBOLIC_OPS
 from onnxopt.passes.dims import materialize, plain_reshape, shape_surcharge
 from onnxopt.passes.rules import Pass, Refusal, Rewrite, Rewriter, rule
 from onnxopt.symbolic import Dim
 
 END = (1 << 63) - 1
 _MAX_CONE = 256  # nodes; any least form is smaller
+_TAKE_SIZES = (
+    "ConstantOfShape",
+    "Expand",
+    "Gather",
+    "Pad",
+    "Range",
+    "Reshape",
+    "Resize",
+    "Slice",
+    "Split",
+    "Tile",
+    "TopK",
+)
 _NO_ARITHMETIC = Refusal("no operand is shape arithmetic that could be simpler")
 
 
-@rule()
+@rule("Shape", "Size", "If", *SYMBOLIC_OPS)
 def fold_known(node: Node, rw: Rewriter) -> Rewrite:
     """A small integer result whose elements inference knows -> a constant."""
     known = {}
@@ -104,10 +118,10 @@ def _least_form(value: Value, rw: Rewriter) -> Value:
     return value
 
 
-@rule()
+@rule(*_TAKE_SIZES, "Cast", "Concat", "Equal", "Greater", "Less")
 def least_arithmetic(node: Node, rw: Rewriter) -> Rewrite:
     """f(x, computed from shapes) -> f(x, the same sizes by strictly fewer nodes), where f is not itself arithmetic."""
-    if not any(map(_is_arithmetic, node.inputs)) or node.subgraphs or not is_pure(node):
+    if not any(map(_is_arithmetic, node.inputs)):
         return _NO_ARITHMETIC
     if all(map(_is_arithmetic, node.outputs)) and not any(value in node.graph.outputs for value in node.outputs):
         return _NO_ARITHMETIC
