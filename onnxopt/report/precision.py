@@ -9,7 +9,7 @@ from onnxopt.report.text import plain, plural
 if TYPE_CHECKING:
     from onnxopt.workflows.precision import Conversion
 
-_NAMED = 6
+_NAMED = 8
 
 
 def render(conversion: Conversion) -> str:

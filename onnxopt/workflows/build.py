@@ -26,6 +26,7 @@ from onnxopt.runtime.tensorrt.engines import build_engine
 from onnxopt.runtime.tensorrt.kernels import Kernel, Listing
 from onnxopt.runtime.tensorrt.options import EngineOptions, Profile, Span
 from onnxopt.workflows import precision as mixed
+from onnxopt.workflows.sources import ModelLike, source_of
 
 StrPath = str | os.PathLike[str]
 
@@ -34,7 +35,8 @@ StrPath = str | os.PathLike[str]
 class BuildResult:
     """An engine, or why there is none. The figures of its kernels are None where TensorRT did not list them."""
 
-    model: Path
+    model: Path | None
+    """None for a model that was given in memory."""
     tensorrt: str
     shapes: Mapping[str, Span]
     """The least, typical and greatest shape of each input."""
@@ -140,7 +142,7 @@ def refuse_overwriting(output: Path, model: Model) -> None:
 
 
 def build(
-    model: StrPath,
+    model: ModelLike,
     output: StrPath | None = None,
     *,
     inputs: Inputs = None,
@@ -159,8 +161,8 @@ def build(
     The engine accepts the shapes of all `inputs`, except where `shapes` (the typical ones), `min_shapes`, `max_shapes`
     or `dims` (one size, or min, opt and max) say otherwise.
     """
-    path, request = Path(model), mixed.Request(precision, max_error, convert_io)
-    loaded, destination = load(path), None if output is None else Path(output)
+    source, request = source_of(model), mixed.Request(precision, max_error, convert_io)
+    loaded, destination = source.open(), None if output is None else Path(output)
     if destination:
         refuse_overwriting(destination, loaded)
         if not destination.parent.is_dir():
@@ -168,17 +170,16 @@ def build(
     specs = input_specs(loaded)
     ranges = profiles.read_ranges(specs, (min_shapes, shapes, max_shapes), dims)
     recipe = Recipe(specs, load_feeds(inputs, specs), ranges.typical)
-    edition, warnings = find_edition(), list[str]()
-    examples = example_feeds(path, recipe, progress)
-    profile = profiles.widened(profiles.covering(examples), specs, ranges)
-    warnings += unasked_sizes(recipe, feeds.sizes_of(specs, examples[0]))
+    edition, warnings, conversion = find_edition(), list[str](), None
     if edition.rtx and engine_options and engine_options.timing_cache:
         warnings.append(f"{edition} has no timing cache, so {engine_options.timing_cache} is not used.")
-    conversion = None
     with tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch:
-        source = path
+        path = source.file(Path(scratch, "model.onnx"))
+        examples = example_feeds(path, recipe, progress)
+        profile = profiles.widened(profiles.covering(examples), specs, ranges)
+        warnings += unasked_sizes(recipe, feeds.sizes_of(specs, examples[0]))
         if request:
             conversion = mixed.convert(loaded, request, recipe, warnings, progress)
-            save(loaded, source := Path(scratch, "model.onnx"))
-        result = build_file(source, profile, engine_options, destination, progress)
-    return replace(result, model=path, precision=conversion, warnings=[*warnings, *result.warnings])
+            save(loaded, path := Path(scratch, "converted.onnx"))
+        result = build_file(path, profile, engine_options, destination, progress)
+    return replace(result, model=source.path, precision=conversion, warnings=[*warnings, *result.warnings])

@@ -4,7 +4,7 @@ import pytest
 
 import onnxopt
 from tests.support import assert_same, check, feeds, ops, optimized, parse, session
-from tests.tensorrt_support import blockers, needs_rtx, saved
+from tests.tensorrt_support import blockers, needs_rtx
 
 UNEVEN = """g (float[N,T] x) => (float[M] y) <int64 one = {1}, int64[1] last = {1}, int64[1] flat = {-1}> {
     s = Shape(x)
@@ -202,8 +202,8 @@ def test_other_targets_leave_it_all(model):
     [UNEVEN, recurrent(), MASKED.replace("BODY", LOOKUP), DYNAMIC.replace("TYPE", "uint8"), narrow("uint16"), CONV],
     ids=["ranks", "recurrent", "mask", "quantized", "integers", "fill"],
 )
-def test_the_result_builds(tmp_path, text):
+def test_the_result_builds(text):
     model = optimized(parse(text), target="tensorrt")
     symbols = {dim.dim_param for value in model.graph.input for dim in value.type.tensor_type.shape.dim} - {""}
-    result = onnxopt.build(saved(tmp_path, model), dims=dict.fromkeys(symbols, (1, 3, 8)))
+    result = onnxopt.build(model, dims=dict.fromkeys(symbols, (1, 3, 8)))
     assert result.built, result.error
