@@ -53,7 +53,7 @@ def render(result: InspectResult, everything: bool = False) -> str:
         listing(["Operator", "Count", "Arithmetic", "Traffic", "Weights"], operators, "<"),
         [
             f"Shuffles: {_tally(result.shuffles)}. After optimizing for {result.target}: {_tally(remaining)}.",
-            *findings([(_describe(s), f"Stays because {s.reason}.", s.node) for s in remaining]),
+            *findings([(_describe(s), f"Why it stays: {s.reason}.", s.node) for s in remaining]),
         ],
         [f"Fusion groups: {len(result.fusion_groups):,}.", *listing(["Elementwise kernel", "Times"], groups, "<")],
         [

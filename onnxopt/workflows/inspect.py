@@ -139,11 +139,11 @@ def inspect(
         ],
         blockers=find_blockers(loaded, rtx=_is_rtx()),
     )
-    reasons: dict[Node, dict[str, None]] = {}
+    reasons: dict[Node, list[str]] = {}
     for (node, _), reason in pipeline.run(loaded, plan, ort.evaluate, progress).refusals.items():
-        reasons.setdefault(node, {})[reason] = None
+        reasons.setdefault(node, []).extend(reason.split("; "))
     remaining = {
-        node: replace(shuffle, reason="; ".join(reasons.get(node, ())) or _surroundings(node))
+        node: replace(shuffle, reason=_condensed(reasons.get(node, [])) or _surroundings(node))
         for node, shuffle in _shuffles(loaded, sizes).items()
     }
     shuffles = [replace(s, reason=remaining[node].reason) if node in remaining else s for node, s in own.items()]
@@ -197,6 +197,11 @@ def _shuffles(model: Model, sizes: ExampleSizes) -> dict[Node, Shuffle]:
                 label(node), node.op, source, shape, size, None if None in (source, shape) else is_view
             )
     return found
+
+
+def _condensed(reasons: Sequence[str]) -> str:
+    """Each reason once, and none that another one spells out."""
+    return "; ".join(r for r in dict.fromkeys(reasons) if not any(o != r and o.startswith(r) for o in reasons))
 
 
 def _surroundings(shuffle: Node) -> str:

@@ -38,11 +38,11 @@ def test_a_pass_s_refusal_is_the_reason_and_a_removed_shuffle_has_none(monkeypat
         turn, merge = model.graph.sorted()[:2]
         model.graph.replace(merge.output, turn.output)
         model.graph.remove(merge)
-        return pipeline.Outcome(refusals={(turn, "a"): "it is pinned", (turn, "b"): "it is pinned"})
+        return pipeline.Outcome(refusals={(turn, "a"): "it is pinned", (turn, "b"): "it is pinned (twice)"})
 
     monkeypatch.setattr(pipeline, "run", run)
     result = onnxopt.inspect(parse(BLOCK, w=normal(6, 8)))
-    assert [shuffle.reason for shuffle in result.shuffles] == ["it is pinned", ""]
+    assert [shuffle.reason for shuffle in result.shuffles] == ["it is pinned (twice)", ""]
     assert [shuffle.node for shuffle in result.remaining_shuffles] == ["turn"]
 
 

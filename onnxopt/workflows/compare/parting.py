@@ -14,7 +14,8 @@ import numpy as np
 from onnxopt.graph import Graph, Node, Value
 from onnxopt.workflows.compare.sketch import NO_MATCH, Match, Sketch, nearest
 
-_SURE_LEAP = 100  # rounding alone hardly ever grows this much in one node
+_LEAP = 10
+_NOT_ROUNDING = 300  # roundings; an honest rewrite of a real model seldom strays a third as far
 _TWIN = 30  # a value this much further from its nearest than what follows it has no counterpart
 _READS_A_PART = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "Split"})
 _READS_NO_ELEMENT = frozenset({"Shape", "Size"})
@@ -66,19 +67,37 @@ class _Evidence:
         self._by_name = {value.name: value for value in self._distances}
 
     def culprit(self, other: _Evidence) -> tuple[Value | None, Value | None]:
-        """The value at which the distance leaps, and what stands for it in the other model, if anything does."""
+        """The first value at which the distance leaps, and what stands for it in the other model, if anything does.
+
+        A branch that was merely rewritten leaps too if it joins a faulty one, so a value with a twin goes first.
+        """
+        suspects = self._suspects()
+        for value in suspects:
+            match = self._match(value)
+            twin = other._by_name.get(match.name)
+            if twin and match.distance <= _TWIN * min(self._distances[value], other._distances[twin]):
+                return value, twin
+        return next(iter(suspects), None), None
+
+    def _match(self, value: Value) -> Match:
+        return self._matches.get(value.name or "", NO_MATCH)
+
+    def _suspects(self) -> list[Value]:
+        """The values that leap further than rounding explains, and that are not computed from another such value."""
         distances, leaps = self._distances, dict[Value, float]()
         for node in self._nodes:
             before = max([self._noise, *(distances.get(value, 0) for value in node.operands())])
             leaps |= {v: distances[v] / before for v in node.outputs if distances.get(v, 0) > 2 * before}
-        enough = min(_SURE_LEAP, max(leaps.values(), default=0) / 3)
-        suspects = [value for value, leap in leaps.items() if leap >= enough]
-        for value in suspects:
-            match = self._matches.get(value.name or "", NO_MATCH)
-            twin = other._by_name.get(match.name)
-            if twin and match.distance <= _TWIN * min(distances[value], other._distances[twin]):
-                return value, twin
-        return next(iter(suspects), None), None
+        sure = {v for v in leaps if leaps[v] >= _LEAP and self._match(v).distance >= _NOT_ROUNDING * self._noise}
+        largest = max(leaps.values(), default=0)
+        marked, tainted, suspects = sure or {v for v in leaps if leaps[v] >= largest / 3}, set[Value](), []
+        for node in self._nodes:
+            if tainted.isdisjoint(node.operands()):
+                suspects += (found := [value for value in node.outputs if value in marked])
+                tainted.update(found)
+            else:
+                tainted.update(node.outputs)
+        return suspects
 
 
 def _only(value: Value, trace: Trace) -> dict[str, Sketch]:

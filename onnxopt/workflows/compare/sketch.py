@@ -18,7 +18,7 @@ _NEIGHBOURS = 24  # how many values of similar magnitude, on either side, are tr
 _ORDERS = 120  # all those of five axes
 _HUGE = 1e39  # stands for infinity, and twice as much for NaN
 _FILL = 1e30  # from here on a number stands for infinity, and says nothing of a tensor's scale
-_ROUNDING = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+_ROUNDING = {"float16": 2.0**-11, "bfloat16": 2.0**-8}
 
 
 class Sketch(NamedTuple):
@@ -33,7 +33,7 @@ class Sketch(NamedTuple):
     @property
     def rounding(self) -> float:
         """The distance below which a difference is noise."""
-        return _ROUNDING.get(self.dtype.name, 2.0**-23)
+        return _ROUNDING.get(self.dtype.name, 2.0**-24)
 
     def points(self, ordered: bool) -> Array:
         return self.samples if ordered else self.quantiles
@@ -52,11 +52,12 @@ def sketch(value: object) -> Sketch | None:
     """None for what is not a tensor of real numbers."""
     if not isinstance(value, np.ndarray) or value.dtype.kind in "OUSc" or not value.size:
         return None
-    flat = _finite(value).ravel()
-    samples = flat[_places(flat.size)]
-    flat.sort()
+    samples = _finite(value.flat[_places(value.size)])
+    flat = np.sort(value if value.dtype == np.float32 else value.astype(np.float64), None)
+    flat = flat if np.isfinite(flat[[0, -1]]).all() else _finite(flat)
     edges = np.arange(len(samples) + 1) * flat.size // len(samples)
-    return Sketch(value.dtype, value.shape, value.size, np.add.reduceat(flat, edges[:-1]) / np.diff(edges), samples)
+    quantiles = np.add.reduceat(flat, edges[:-1], dtype=np.float64) / np.diff(edges)
+    return Sketch(value.dtype, value.shape, value.size, quantiles, samples)
 
 
 def _finite(array: Array) -> Array:
