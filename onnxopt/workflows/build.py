@@ -21,6 +21,7 @@ from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recipe, ort_child, record
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.tensorrt import profiles
+from onnxopt.runtime.tensorrt.builder import BuildError
 from onnxopt.runtime.tensorrt.edition import find_edition
 from onnxopt.runtime.tensorrt.engines import build_engine
 from onnxopt.runtime.tensorrt.kernels import Kernel, Listing
@@ -94,9 +95,12 @@ def _log_name(node: Node) -> str:
 
 def _blamed(model: Model, error: RunError) -> list[Blocker]:
     """What TensorRT itself blames, where onnxopt knows of no blocker."""
-    remedy = "Run it outside TensorRT with 'onnxopt partition --exclude {}'."
-    nodes = (node for node in model.graph.walk() if _log_name(node) == getattr(error, "node", None))
-    return [Blocker(label(node), node.op, str(error), remedy.format(label(node))) for node in nodes][:1]
+    if not isinstance(error, BuildError):
+        return []
+    suspects = model.graph.walk() if error.node else list(model.graph.nodes)[error.index :][:1]
+    remedy = "Run it outside TensorRT with 'onnxopt partition'."
+    nodes = (node for node in suspects if node.name == error.node and node.op.rpartition("::")[2] == error.op)
+    return [Blocker(label(node), node.op, str(error), remedy) for node in nodes][:1]
 
 
 def _with_kernels(result: BuildResult, listing: Listing, model: Model) -> BuildResult:

@@ -112,6 +112,17 @@ def test_partitioning_again_leaves_no_stale_piece(tmp_path):
 
 
 @needs_rtx
+def test_a_node_that_only_tensorrt_objects_to_is_cut_out(tmp_path):
+    model = "g (int8[4] x) => (float[4] y) <int8 k = {3}> { m = Mod(x, k) f = Cast<to=1>(m) y = Exp(f) }"
+    result = onnxopt.partition(saved(tmp_path, model), tmp_path / "out", min_size=2)
+    assert [(blocker.node, blocker.op) for blocker in result.blockers] == [("m", "Mod")]
+    assert [bool(piece.engine) for piece in result.pieces] == [False, True]
+    assert {file.name for file in (tmp_path / "out").iterdir()} == {
+        "partition.json", "piece0.onnx", "piece1.onnx", "piece1.engine",
+    }  # fmt: skip
+
+
+@needs_rtx
 def test_the_model_itself_is_never_replaced(tmp_path):
     path = saved(tmp_path, "g (float[2,2] x) => (float y) { y = Det(x) }", "piece0.onnx")
     before = path.read_bytes()

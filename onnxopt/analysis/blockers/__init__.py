@@ -10,12 +10,12 @@ from onnx import TensorProto
 from onnxopt.analysis.blockers.limits import (
     CLASSIC_ONLY,
     HOST_OPERATORS,
+    LEGALIZE,
     MAX_RANK,
     NARROW_INTEGERS,
     RECURRENT,
     RESTRICTIONS,
     RTX_RESTRICTIONS,
-    SINGLE_RESULT,
     SIZE_OPERANDS,
     TYPES,
     UNSUPPORTED,
@@ -24,7 +24,6 @@ from onnxopt.graph import Graph, Model, Node, Value, schema
 
 _LOWERED = ("ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "NonZero")
 
-_LEGALIZE = "Run 'onnxopt optimize --target tensorrt', and 'onnxopt partition' if it remains."
 _PARTITION = "Run it outside TensorRT with 'onnxopt partition'."
 _PLUGIN = "Load a plugin for it with --plugin-lib, or run it outside TensorRT with 'onnxopt partition'."
 _PIN = "Run 'onnxopt optimize --target tensorrt'. If it remains, decide the If with --set-input or --fix-shapes."
@@ -111,29 +110,27 @@ def _operator_problem(node: Node, model: Model, functions: set[str], rtx: bool) 
     op = node.op
     if op in UNSUPPORTED or (rtx and op in CLASSIC_ONLY):
         edition = "TensorRT-RTX" if op in CLASSIC_ONLY else "TensorRT"
-        return f"{edition} has no {op}", _LEGALIZE if op in _LOWERED else _PARTITION
+        return f"{edition} has no {op}", LEGALIZE if op in _LOWERED else _PARTITION
     if schema(op, model.opset) is None and op not in functions and not op.startswith("trt::"):
         return "It is not a standard operator", _PLUGIN
     if op in ("QuantizeLinear", "DequantizeLinear") and has_zero_point(node):
-        return "TensorRT has no zero point but 0", _LEGALIZE
+        return "TensorRT has no zero point but 0", LEGALIZE
     if op in RECURRENT and any(outer.op == "If" for outer in enclosing(node)):
         return "TensorRT cannot build a recurrent operator inside an If", _PIN
     if op == "If" and has_uneven_ranks(node):
         return "Its branches give results of different ranks", _PIN
-    for ops, applies, problem in (*RESTRICTIONS, *(RTX_RESTRICTIONS if rtx else ())):
+    for ops, applies, problem, remedy in (*RESTRICTIONS, *(RTX_RESTRICTIONS if rtx else ())):
         if op in ops and applies(node):
-            return f"TensorRT's {op} {problem}", _LEGALIZE if ops is SINGLE_RESULT else _PARTITION
-    if op == "Range" and rtx and node.input(0).dtype == TensorProto.FLOAT16:
-        return "TensorRT-RTX has no float16 Range", "Convert the fp32 model with --precision fp16, which keeps it."
+            return f"TensorRT's {op} {problem}", remedy or _PARTITION
     return None
 
 
 def _value_problem(node: Node, host: set[Value]) -> tuple[str, str] | None:
     if _computes_in_uint8(node):
-        return "TensorRT cannot compute in uint8", _LEGALIZE
+        return "TensorRT cannot compute in uint8", LEGALIZE
     for value in (*node.inputs, *node.outputs):
         if problem := _type_problem(value):
-            return problem, _LEGALIZE if value.dtype in NARROW_INTEGERS else _PARTITION
+            return problem, LEGALIZE if value.dtype in NARROW_INTEGERS else _PARTITION
     sizes = (node.input(slot) for slot in SIZE_OPERANDS.get(node.op, ()))
     if any(value and not value.const and value not in host for value in sizes):
         return "The size of its result depends on data that only a run gives", _PARTITION

@@ -53,6 +53,8 @@ class Restriction(NamedTuple):
     ops: tuple[str, ...]
     applies: Callable[[Node], object]
     problem: str
+    remedy: str = ""
+    """Empty where it is to run the node outside TensorRT."""
 
 
 def _first(node: Node, slot: int) -> float:
@@ -70,9 +72,10 @@ def _resizes_unusually(node: Node) -> bool:
     return keeps_ratio or bool(attrs.get("antialias")) or attrs.get("coordinate_transformation_mode") in unusual
 
 
+LEGALIZE = "Run 'onnxopt optimize --target tensorrt', and 'onnxopt partition' if it remains."
 SINGLE_RESULT = ("Attention", "LayerNormalization", "MaxPool")
 RESTRICTIONS = (
-    Restriction(SINGLE_RESULT, lambda n: len(n.outputs) > 1, "gives only its first result"),
+    Restriction(SINGLE_RESULT, lambda n: len(n.outputs) > 1, "gives only its first result", LEGALIZE),
     Restriction(
         ("AveragePool", "LpPool", "MaxPool"), lambda n: set(n.attrs.get("dilations", ())) - {1}, "has no dilations"
     ),
@@ -92,7 +95,14 @@ RTX_RESTRICTIONS = (
     Restriction(
         ("Attention",),
         lambda n: n.input(0).dtype == TensorProto.FLOAT and (n.input(3) or n.attrs.get("is_causal")),
-        "takes a mask only in 16 bits, which --precision fp16 gives it",
+        "takes a mask only in 16 bits",
+        "Add --precision fp16.",
+    ),
+    Restriction(
+        ("Range",),
+        lambda n: n.input(0).dtype == TensorProto.FLOAT16,
+        "does not take float16",
+        "Convert the fp32 model with --precision fp16, which keeps it in fp32.",
     ),
     Restriction(("ScatterElements",), _reduces, "has no reduction"),
 )

@@ -17,14 +17,14 @@ _COST = (
 )
 
 
-class _Floats(dict[Value, Value]):
-    """For each 8-bit value made by these rules, the float tensor that it is a cast of."""
+class _Exact(set[Node]):
+    """The casts, made here, of a float tensor that holds 8-bit integers."""
 
 
 def _narrowed(rw: Rewriter, floats: Value, dtype: int) -> Value:
-    value = rw.op("Cast", floats, to=dtype)
-    rw.memo(_Floats)[value] = floats
-    return value
+    cast = rw.node("Cast", [floats], 1, {"to": dtype})
+    rw.memo(_Exact).add(cast)
+    return cast.output
 
 
 def _weights(rw: Rewriter, tensor: Tensor, offset: int) -> Value:
@@ -43,9 +43,9 @@ def _as_floats(rw: Rewriter, value: Value) -> tuple[Value, int]:
             break
         moves.append(node)
         value = node.inputs[0]
-    known, shift = rw.memo(_Floats).get(value), 0
-    if known and value.producer and value.producer.inputs[0] is known:
-        floats = known
+    shift = 0
+    if value.producer and value.producer in rw.memo(_Exact):
+        floats = value.producer.inputs[0]
     elif value.const and value.rank > 1 and value.dtype in (INT8, UINT8):
         shift = 128 * (value.dtype == UINT8)
         floats = _weights(rw, value.const, -shift)

@@ -21,9 +21,9 @@ _NO_DRIVER = "CUDA driver version is insufficient"  # RTX says so in passing, th
 
 
 class BuildError(RunError):
-    """TensorRT refused a model. `node` is the one that it blamed, if any."""
+    """TensorRT refused a model. If it blamed a node, these are its name, its operator and its place in its graph."""
 
-    node = ""
+    node, op, index = "", "", -1
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def _parse(parser: Any, model: Path) -> None:
     node, op, cause = (first.node_name(), first.node_operator(), gist(first.desc())) if first else ("", "", "")
     where = f"the {op} node{f' {node!r}' if node else ''}" if op else "the model"
     error = BuildError(f"TensorRT cannot parse {where}" + (f": {cause}" if cause not in ("", "false") else "."))
-    error.node = node
+    error.node, error.op, error.index = node, op, first.node() if first else -1
     raise error
 
 

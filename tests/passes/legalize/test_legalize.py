@@ -160,6 +160,15 @@ def test_asymmetric_quantization_by_channel(kind):
     }}""")
 
 
+@pytest.mark.parametrize("kind", ["int8", "uint8"])
+def test_moves_between_quantizers_are_done_in_floats(kind):
+    legalized(f"""g (float[N,2,3] x, int64[T] i) => (float[6,N] y, float[T,2] e)
+    <float s = {{0.02}}, {kind} z = {{5}}, int64[2] to = {{6,-1}}, {kind}[2,2] table = {{1,2,100,127}}> {{
+        q = QuantizeLinear(x, s, z) t = Transpose(q) r = Reshape(t, to) y = DequantizeLinear(r, s, z)
+        rows = Gather(table, i) e = DequantizeLinear(rows, s, z)
+    }}""")
+
+
 def test_symmetric_quantization_stays():
     model = """g (float[N] x) => (float[N] y) <float s = {0.1}, int8 z = {0}> {
         q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z)
