@@ -59,7 +59,7 @@ class _Job:
     """Optimizes a model, and fills in its result step by step."""
 
     def __init__(self, entry: Entry, scratch: Path, result: ModelCheck) -> None:
-        self.entry, self.result = entry, result
+        self.entry, self.result, self._wants_tensorrt = entry, result, entry.settings.get("tensorrt", True)
         self.original, self.optimized, self.recipe, outcome = stage(entry, scratch, notify)
         result.before, result.after, result.passes = outcome.before, outcome.after, outcome.passes
         result.notes += outcome.warnings
@@ -81,13 +81,22 @@ class _Job:
             raise InputError(f"The model cannot be run: {cause}. It may need 'inputs', 'shape' or 'dim'.") from error
         if recording.unstable:
             raise InputError(f"The output {recording.unstable[0]!r} changes from run to run, so it has no golden.")
-        cases = self._previous_cases() or [Case(case.feed, case.outputs) for case in recording.cases]
+        previous = None
+        with contextlib.suppress(InputError):
+            previous = goldens.read(self.entry.golden)
+        fresh = [Case(case.feed, case.outputs) for case in recording.cases]
+        cases = previous.cases if previous and self._still_holds(previous) else fresh
         self._check_outputs(cases)
         if obstacle := self._measure(cases[0].inputs):
             self.result.notes.append(f"TensorRT does not build it, so it has no kernel figures. {obstacle}")
-        self.result.figures = structure.figures(self.now, self.now)
+        self.result.figures, kept = structure.figures(self.now, self.now), self.now
+        if previous and previous.structure.tensorrt and not self.now.tensorrt and self._wants_tensorrt:
+            kept = structure.with_engine_of(previous.structure, self.now)
+            self.result.notes.append(
+                f"There is no builder here, so the figures from {kept.tensorrt} stay as they were."
+            )
         if self.result.passed:
-            goldens.write(Golden(self.now, cases, _fingerprint(self.recipe)), self.entry.golden)
+            goldens.write(Golden(kept, cases, _fingerprint(self.recipe)), self.entry.golden)
             self.result.recorded = True
         self._check_budgets(cases[0].inputs)
 
@@ -112,18 +121,16 @@ class _Job:
         self.result.notes += structure.remarks(then, self.now)
         self._check_budgets(feed)
 
-    def _previous_cases(self) -> Sequence[Case]:
-        """The golden's cases, if the model still gives them. Another processor's last bits are not worth a commit."""
-        with contextlib.suppress(InputError, RunError):
-            golden = goldens.read(self.entry.golden)
-            alike = golden.feeds == _fingerprint(self.recipe) and not any(
-                structure.interface_changes(golden.structure, self.now)
-            )
-            if alike and all(
-                d.agrees and d.max_rel < _LAST_BITS for d in self._differences(self.original, golden.cases)
-            ):
-                return golden.cases
-        return ()
+    def _still_holds(self, previous: Golden) -> bool:
+        """Whether the model gives the golden's cases again. Another processor's last bits are not worth a commit."""
+        if previous.feeds != _fingerprint(self.recipe) or any(
+            structure.interface_changes(previous.structure, self.now)
+        ):
+            return False
+        try:
+            return all(d.agrees and d.max_rel < _LAST_BITS for d in self._differences(self.original, previous.cases))
+        except RunError:
+            return False
 
     def _measure(self, feed: Feed) -> str | None:
         """Add the figures that depend on a feed's sizes. Returns what stops TensorRT, if it tried and failed."""
@@ -131,7 +138,7 @@ class _Job:
         sizes = ExampleSizes(self.model, sizes_of(self.recipe.specs, feed))
         figures = {**self.now.figures, "shuffled-bytes": sum(work(n, sizes).moved for n in self.model.graph.walk())}
         self.now = dataclasses.replace(self.now, figures=figures)
-        if not self.entry.settings.get("tensorrt", True) or not (build := _build(self.optimized, feed)):
+        if not self._wants_tensorrt or not (build := _build(self.optimized, feed)):
             return None
         if build.kernels is not None and build.fused_attention is not None:
             figures = {**figures, "kernels": build.kernels, "fused-attention": build.fused_attention}

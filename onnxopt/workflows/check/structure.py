@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from onnxopt.runtime.timing import LEAST_EFFECT
@@ -49,6 +50,11 @@ def figures(golden: Structure, now: Structure) -> list[Figure]:
             better = (new > old) == kind.more_is_better
             found.append(Figure(name, old, new, "same" if old == new else "better" if better else "worse"))
     return found
+
+
+def with_engine_of(old: Structure, new: Structure) -> Structure:
+    kept = {name: value for name, value in old.figures.items() if name in _FIGURES and _FIGURES[name].from_tensorrt}
+    return replace(new, figures={**new.figures, **kept}, tensorrt=old.tensorrt, builds=old.builds)
 
 
 def regressions(golden: Structure, now: Structure) -> Iterator[Failure]:

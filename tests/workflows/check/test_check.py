@@ -146,6 +146,15 @@ def test_lost_fused_attention_and_a_lost_build_fail_but_another_tensorrt_is_not_
     assert "TensorRT has no SequenceConstruct" in dict(failures())["build"]
 
 
+def test_an_update_without_a_builder_keeps_tensorrt_s_figures(monkeypatch):
+    monkeypatch.setattr("onnxopt.workflows.check.model._build", lambda *_: None)
+    Path("onnxopt.toml").write_text(CONFIG.replace("false", "true"))
+    golden = json.loads(GOLDEN.read_text()) | {"tensorrt": "TensorRT 10.1", "builds": True}
+    golden["figures"]["kernels"] = 1
+    GOLDEN.write_text(json.dumps(golden))
+    assert checked().passed and checked(update=True).recorded and json.loads(GOLDEN.read_text()) == golden
+
+
 def test_a_damaged_a_missing_and_an_outdated_golden_fail():
     configure("dim.n = 5")
     assert "other inputs" in dict(failures())["golden"]
