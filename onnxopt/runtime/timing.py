@@ -28,7 +28,7 @@ class Latency:
     p99_ms: float
     runs_per_second: float
     samples_ms: tuple[float, ...]
-    """The mean of each round."""
+    """The median of each round."""
     compute_ms: float | None = None
     """The median time on a GPU, without transfers."""
 
@@ -78,7 +78,7 @@ def _summarize(turns: list[list[Lap]]) -> Latency:
     milliseconds = [1e3 * lap.latency for lap in laps]
     compute = [1e3 * lap.compute for lap in laps if lap.compute is not None]
     median, p95, p99 = map(float, np.percentile(milliseconds, [50, 95, 99]))
-    rounds = tuple(1e3 * statistics.fmean(lap.latency for lap in turn) for turn in turns)
+    rounds = tuple(1e3 * statistics.median(lap.latency for lap in turn) for turn in turns)
     throughput = 1e3 / statistics.fmean(milliseconds)
     return Latency(median, p95, p99, throughput, rounds, statistics.median(compute) if compute else None)
 

@@ -33,7 +33,6 @@ class RuntimeJudge:
     settings: Settings
     backends: list[str]
     runs_engines: bool
-    progress: Progress | None
     _prepared: dict[tuple[Path, str], Prepared] = field(default_factory=dict)
 
     def __call__(self, best: Path, other: Path) -> Change:
@@ -54,7 +53,7 @@ class RuntimeJudge:
     def _prepare(self, model: Path, backend: str) -> Prepared:
         if (model, backend) not in self._prepared:
             engine = self.scratch / f"{len(self._prepared)}.engine" if self.runs_engines else None
-            self._prepared[model, backend] = prepare(model, backend, self.feed, self.settings, engine, self.progress)
+            self._prepared[model, backend] = prepare(model, backend, self.feed, self.settings, engine)
         return self._prepared[model, backend]
 
     def _race(self, pair: list[Prepared]) -> tuple[int, float | None]:
@@ -111,4 +110,4 @@ def open_judge(
             raise InputError(f"Tuning must run the model, but cannot: {error}") from error
         runs_engines = "tensorrt" in backends and not unavailability("tensorrt", child)
         settings = Settings(custom_op_libs=tuple(recipe.custom_op_libs))
-        yield RuntimeJudge(child, scratch, recording.cases[0].feed, settings, backends, runs_engines, progress)
+        yield RuntimeJudge(child, scratch, recording.cases[0].feed, settings, backends, runs_engines)

@@ -133,7 +133,8 @@ def optimize(
             from onnxopt.workflows.judge import open_judge  # it brings TensorRT's adapter along
 
             with open_judge(job.scratch, reference, recipe, target, warnings, progress) as judge:
-                plan, tuning = search(job.rewrite, judge, reference, plan, budget, job.scratch, progress)
+                rewrite = dataclasses.replace(job, progress=None).rewrite  # its stages would hide tuning's progress
+                plan, tuning = search(rewrite, judge, reference, plan, budget, job.scratch, progress)
         job.verifier = Verifier(child, reference, recipe, progress) if verify else None
         (optimized, outcome, verification), dropped = job.run(plan, None if request else destination, recover)
     if tune and choices:

@@ -103,7 +103,7 @@ def test_better_means_a_repeated_gain_and_no_loss(tmp_path, monkeypatch, times, 
         return Prepared(build=build) if backend == "tensorrt" else Prepared(loader=object)
 
     monkeypatch.setattr(judge, "prepare", prepare)
-    weigh = judge.RuntimeJudge(Replies(*times), tmp_path, {}, None, ["ort-cpu", "tensorrt"], False, None)
+    weigh = judge.RuntimeJudge(Replies(*times), tmp_path, {}, None, ["ort-cpu", "tensorrt"], False)
     assert weigh(0, 1).verdict == verdict
 
 
