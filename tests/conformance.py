@@ -76,7 +76,10 @@ def _in_onnxruntime(model, feed):
 
 def _in_reference(model, feed):
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        return ReferenceEvaluator(model).run(None, feed)
+        try:
+            return ReferenceEvaluator(model).run(None, feed)
+        except RuntimeError:  # it lacks some operators' older versions, which a rewrite may bring in
+            return _in_onnxruntime(model, feed)
 
 
 def _assert_close(expected, actual):

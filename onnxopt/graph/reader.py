@@ -56,11 +56,12 @@ def _operator(
     op = operator_name(domain, op_type)
     if (definition := schema(op, opset)) is None:
         return f"::{op}" if onnx.defs.has(op) else op
-    formals, declared = definition.inputs, definition.attributes
+    optional = [formal.option == formal.option.Optional for formal in definition.inputs]
+    declared: dict[str, Any] = definition.attributes
     fits = (
         definition.min_input <= len(given) <= definition.max_input
         and max(definition.min_output, 1) <= outputs <= definition.max_output
-        and all(ok or formals[min(i, len(formals) - 1)].option.name == "Optional" for i, ok in enumerate(given))
+        and all(ok or optional[min(i, len(optional) - 1)] for i, ok in enumerate(given))
         and all(int(declared[name].type) == kind if name in declared else name[:2] == "__" for name, kind in kinds)
         and all(name in dict(kinds) for name, attribute in declared.items() if attribute.required)
     )

@@ -147,7 +147,10 @@ class _Writer:
             if value.info is not None and names[value] not in declared:
                 _renamed(value.info, names[value], proto.value_info.add())
         for value, info, name in zip(graph.outputs, graph.output_infos, outputs, strict=True):
-            _renamed(info, name, proto.output.add())
+            _renamed(info, name, output := proto.output.add())
+            if value.const and not value.producer and not output.type.WhichOneof("value"):
+                # ONNX's checker infers the type of a node's result, but not that of an initializer.
+                output.type.CopyFrom(helper.make_tensor_type_proto(value.const.dtype, value.const.shape))
         for name, value in dict(zip(outputs, graph.outputs, strict=True)).items():
             if names[value] != name:
                 proto.node.add(op_type="Identity", input=[names[value]], output=[name])

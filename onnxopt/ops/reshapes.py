@@ -13,6 +13,7 @@ from onnxopt.symbolic import (
     divide_exactly,
     equal,
     floor_divide,
+    is_resolved,
     less_equal,
     minimum,
     product,
@@ -48,9 +49,12 @@ def _means_itself(dim: Dim, shape: Shape | None) -> bool:
     """Whether a computed size can be 0 or -1, which a Reshape reads otherwise, only when some tensor is empty."""
     if less_equal(1, substitute(dim, lambda leaf: from_atom(leaf) + 1)):
         return True
-    if shape is None or less_equal(dim, -1):
+    if shape is None or 0 in shape:
         return False
-    return dim in shape or divide_exactly(product(shape), _without_content(dim)[1]) is not None
+    for size in shape:  # sizes are not negative, even where the algebra cannot see it
+        if not isinstance(size, int) and (rest := divide_exactly(dim, _without_content(size)[1])) is not None:
+            dim = rest
+    return bool(less_equal(0, dim)) and divide_exactly(product(shape), _without_content(dim)[1]) is not None
 
 
 def reshape_type(node: Node) -> Type:
@@ -65,7 +69,10 @@ def reshape_type(node: Node) -> Type:
             dims.append(None if dim is None or dim < 0 else dim)
         else:
             copies = not allow_zero and (shape is None or axis < len(shape))
-            dims.append(dim if _means_itself(dim, shape) or (not copies and less_equal(0, dim)) else None)
+            is_exact = less_equal(1 if copies else 0, dim) or (shape or ())[axis : axis + 1] == (dim,)
+            # A size that depends on data is often 0, and beside a -1 the Reshape then succeeds with another meaning.
+            is_trusted = is_resolved(dim) or -1 not in target
+            dims.append(dim if is_exact or (is_trusted and _means_itself(dim, shape)) else None)
     known = [dim for dim in dims if dim is not None]
     if shape is not None and len(known) == len(dims):
         require(equal(product(shape), product(known)) is not False, "the number of elements differs")

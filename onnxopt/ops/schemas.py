@@ -97,7 +97,9 @@ def derive(node: Node, opsets: Mapping[str, int]) -> list[Type]:
         return []
     dynamic = dict.fromkeys(d for value in node.inputs for d in value.type.shape or () if not isinstance(d, int))
     answers = _ask(node, definition, opsets, {dim: f"d{index}" for index, dim in enumerate(dynamic)})
-    if any(value and value.type.shape is None for value in node.inputs):
+    if any(value.dtype and value.type.shape is None for value in node.inputs):  # some then get even the rank wrong
+        return [answer._replace(shape=None) for answer in answers]
+    if any(value.type.container for value in node.inputs):
         return list(map(outline, answers))
     if not dynamic:
         return answers

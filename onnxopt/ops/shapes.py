@@ -128,10 +128,10 @@ def matmul(node: Node) -> Type:
 
 
 def gemm(node: Node) -> Type:
-    a, b = (value.type.shape or (unknown(), unknown()) for value in node.inputs[:2])
-    require(len(a) <= 2 and len(b) == 2, "an operand is not a matrix")
-    if len(a) < 2:
-        raise NotConstant("Gemm is given a vector")
+    """Opset 29 takes other ranks too. Those get no shape, which keeps the rules for matrices away."""
+    a, b = node.inputs[0].shape, node.inputs[1].shape
+    if len(a) != 2 or len(b) != 2:
+        return Type(node.inputs[0].dtype)
     rows, columns = a[bool(node.attrs.get("transA"))], b[not node.attrs.get("transB")]
     return Type(node.inputs[0].dtype or node.inputs[1].dtype, (rows, columns))
 

@@ -120,6 +120,12 @@ def test_a_computed_size_of_zero_or_minus_one_means_something_else_to_reshape():
         for rest in ("any", "one"):
             body = f"n = Shape<end=1>(x) d = {change} t = Concat<axis=0>(d, {rest}) y = Reshape(x, t)"
             inferred(body, ints(one=[1], two=[2], any=[-1]))
+    inferred("n = Shape<end=1>(x) d = Neg(n) t = Concat<axis=0>(d, one) y = Reshape(x, t)", ints(one=[1]))
+
+
+def test_a_count_of_nothing_found_means_something_else_to_reshape():
+    body = "b = Less(x, k) f = NonZero(b) n = Shape<start=1>(f) t = Concat<axis=0>(n, any) y = Reshape(f, t)"
+    inferred(body, f"float k = {{-9}}, {ints(any=[-1])}")
 
 
 @pytest.mark.parametrize("op", ["MaxPool", "AveragePool", "LpPool"])

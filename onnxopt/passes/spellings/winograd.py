@@ -38,8 +38,10 @@ def winograd(node: Node, rw: Rewriter) -> Rewrite:
 
     G @ W is larger than W, so it is left for the runtime to fold when it loads the model.
     """
+    if rw.target != "ort-cpu":
+        return Refusal("GPU libraries choose their own algorithm")
     x, weight, geometry = node.inputs[0], node.inputs[1], conv_geometry(node)
-    if not weight.const or x.dtype != TensorProto.FLOAT or x.rank not in (3, 4) or geometry.pads is None:
+    if not weight.const or x.dtype != TensorProto.FLOAT or node.output.rank not in (3, 4) or geometry.pads is None:
         return Refusal("it is no fp32 convolution with constant weights")
     kernel, (filters, channels) = geometry.kernel, numbers(weight.shape[:2])
     if {geometry.group, *geometry.strides, *geometry.dilations} != {1} or {*kernel} - {1} not in ({3}, {4}, {5}):

@@ -1,5 +1,5 @@
 from tests.passes.cleanup.support import CLEANUP
-from tests.support import assert_same, ops, optimized, parse
+from tests.support import assert_same, check, ops, optimized, parse
 
 CONSTANTS = "int64[1] one = {1}, int64[1] four = {4}, bool yes = {1}, float[1,4,4] w = ?, float[1,4,1] r = ?"
 
@@ -30,6 +30,11 @@ def test_subgraphs_within_the_branch_move_with_it():
     inner = "t = Neg(x) " + choice("inner", "c", "@ = Tanh(t)", "@ = Add(t, x)") + "@ = Relu(inner)"
     body = choice("y", "yes", inner, "@ = Exp(x)")
     assert left(body, "float[N,4] x, bool c") == {"Neg": 1, "If": 1, "Tanh": 1, "Add": 1, "Relu": 1}
+
+
+def test_branch_that_folds_to_a_constant_gets_a_declared_type():
+    branches = "then_branch = a () => (p) { p = Neg(k) }, else_branch = b () => (q) { q = Neg(x) }"
+    check(f"g (float x, bool c) => (float y) <float k = {{2}}> {{ y = If(c) <{branches}> }}", "If Neg", passes=CLEANUP)
 
 
 def test_branch_that_cannot_run_is_dropped():
