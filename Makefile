@@ -11,7 +11,7 @@ ifdef HAS_RTX
 EXTRAS := dev,rtx
 endif
 
-.PHONY: demo test lint check clean
+.PHONY: demo test conformance lint check clean
 
 demo: .venv/ready
 	mkdir -p build
@@ -23,6 +23,9 @@ endif
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+conformance: .venv/ready
+	$(BIN)/python -m tests.conformance
 
 lint: .venv/ready
 	$(BIN)/ruff check .
