@@ -102,7 +102,11 @@ class Arrangement:
         """An operand's share of the axes, which is without leading unit axes if its rank was below the full one."""
         rank = len((self.signature.operands[operand] or ((), ()))[0])
         wanted = max(least, len(self.axes) if operand == self.seed else len(axes) if rank == full_rank else rank)
-        while len(axes) > wanted and not self.spans(operand, axes[0]):
+        return self.trimmed(operand, axes, wanted)
+
+    def trimmed(self, operand: int, axes: Axes, least: int = 0) -> Axes:
+        """The axes without the leading ones along which an operand does not vary."""
+        while len(axes) > least and not self.spans(operand, axes[0]):
             axes = axes[1:]
         return axes
 

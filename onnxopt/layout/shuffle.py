@@ -165,7 +165,7 @@ class Move(NamedTuple):
     shape: Shape
 
 
-def _as_transpose(source: Shape, step: Step, target: Shape) -> tuple[int, ...] | None:
+def as_transpose(source: Shape, step: Step, target: Shape) -> tuple[int, ...] | None:
     """The step as a permutation of the source's own axes, with unit axes where the target has them if it can."""
     refined = refine(source, step.factors)
     if not refined or any(len(group) > 1 for group in refined[1]):
@@ -181,10 +181,15 @@ def _as_transpose(source: Shape, step: Step, target: Shape) -> tuple[int, ...] |
 
 
 def _moves(shuffle: Shuffle) -> Iterator[Move]:
+    """Where there is a choice the transpose comes last, since a reader can often take a transposed operand."""
     shape, target = shuffle.source, shuffle.target
-    for step in shuffle.steps:
-        if (perm := _as_transpose(shape, step, target)) is None:
-            back = _as_transpose(target, step.inverse(), shape) if step is shuffle.steps[-1] else None
+    for at, step in enumerate(shuffle.steps, 1):
+        perm = as_transpose(shape, step, target)
+        if at == len(shuffle.steps) and (perm is None or tuple(shape[axis] for axis in perm) != target):
+            back = as_transpose(target, step.inverse(), shape)
+        else:
+            back = None
+        if back is not None or perm is None:
             shape = step.factors if back is None else tuple(target[axis] for axis in back)
             perm = step.perm if back is None else inverse_of(back)
             yield Move(None, shape)

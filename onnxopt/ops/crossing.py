@@ -12,6 +12,7 @@ from onnxopt.ops.axes.description import Change, Emit
 from onnxopt.ops.parameters import permutation
 from onnxopt.ops.table import Family, operator
 
+SHUFFLE_OPS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 LONGEST_CHAIN = 16  # chains that do not merge are followed this far, which keeps the work linear
 
 
@@ -26,7 +27,7 @@ class Crossing(NamedTuple):
 
 def as_shuffle(node: Node | None) -> Shuffle | None:
     """What a Reshape, Transpose or one of their kin does, if its shapes are known."""
-    if node is None or operator(node).family is not Family.SHUFFLE:
+    if node is None or node.op not in SHUFFLE_OPS:
         return None
     source, target = node.inputs[0].type.shape, node.output.type.shape
     if source is None or target is None or 0 in source:
@@ -39,11 +40,14 @@ def as_shuffle(node: Node | None) -> Shuffle | None:
         return None
 
 
-def chain(value: Value) -> tuple[Value, Shuffle]:
-    """The value at the top of the shuffles that lead to this one, and what they do together."""
+def chain(value: Value, *, private: bool = False) -> tuple[Value, Shuffle]:
+    """The value at the top of the shuffles that lead to this one, and what they do together.
+
+    A `private` chain has only shuffles whose results nothing else reads.
+    """
     total = Shuffle.identity(value.shape)
     for _ in range(LONGEST_CHAIN):
-        if not value.producer or not (shuffle := as_shuffle(value.producer)):
+        if not value.producer or (private and len(value.uses) != 1) or not (shuffle := as_shuffle(value.producer)):
             break
         value, total = value.producer.inputs[0], shuffle.then(total)
     return value, total

@@ -42,7 +42,8 @@ PASSES: dict[str, Entry] = {
     "einsum": Entry("Turn an Einsum into MatMul where that costs no more", True),
     # Chunks
     "splits": Entry("Turn Slices and Gathers that tile an axis into a Split, and cancel Splits against Concats"),
-    "chunks": Entry("Move a Split into the weights before it, or below what all its parts share", True, False),
+    "chunks": Entry("Move the operator that all parts of a Split share above it", True),
+    "split-weights": Entry("Move a Split through shuffles and activations into the weights before it", True),
     "chunk-hoist": Entry("Move a Split above broadcasting elementwise operators", True, forced_by_name=True),
     "siblings": Entry("Merge the MatMuls, Gemms or Convs of one input into one and a Split", True),
     "batch-steps": Entry("Give the steps of an unrolled recurrence one input projection", True),

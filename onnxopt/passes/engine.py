@@ -7,13 +7,13 @@ and cannot fall for ever, so no iteration needs a cap.
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxopt.analysis.cost import Cost, Ledger
 from onnxopt.graph import Journal, Node, NotConstant, UnknownRank, Value, schema
+from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.passes.rules import GROWTH_BYTES, Pass, Refusal, Rewrite, Rewriter, Rule
 
 
@@ -48,9 +48,8 @@ class Engine:
         self._journal = rw.model.graph.journal
         self._ledger: Ledger | None = None
         self._normalizing: list[Pass] = []
-        self._follow_ups: dict[Rule, _Index] = {}
+        self._follow_ups: dict[Rule, list[_Index]] = {}
         self._applied: list[str] = []
-        self._versions = itertools.count(1)
 
     def run(self, passes: Sequence[Pass], upkeep: Sequence[Pass] = ()) -> None:
         """Apply the passes to the whole model until a sweep changes nothing, and `upkeep` around each change."""
@@ -62,8 +61,10 @@ class Engine:
         has_judge = any(p.judged or any(rule.enables for rule in p.rules) for p in passes)
         self._ledger = Ledger(self.rw.model, self.rw.target, self.rw.sizes) if has_judge else None
         own, index = _Index(passes), _Index([*upkeep, *passes])
-        while self._settle(self.rw.model.graph.walk(), index, own):
-            pass
+        changed = True
+        while changed:
+            self.rw.sweep += 1
+            changed = self._settle(self.rw.model.graph.walk(), index, own)
 
     def _settle(self, start: Iterable[Node], index: _Index, sweep: _Index | None = None) -> bool:
         """Apply rules to these nodes, and to those around each change. Says whether anything changed.
@@ -91,14 +92,13 @@ class Engine:
         """Try a rule's alternatives on a node. Returns the nodes around the change, if one was made."""
         ledger = self._ledger if p.judged else None
         before = ledger.checkpoint() if ledger else None
-        mark, count, version = self._journal.mark(), len(self._applied), self.rw.version
+        mark, count = self._journal.mark(), len(self._applied)
         for rewrite in self._rewrites(rule, node):
             if not isinstance(rewrite, Refusal):
                 retyped = self._replace({node.output: rewrite} if isinstance(rewrite, Value) else rewrite, mark)
                 self._applied.append(p.name)
-                self.rw.version = next(self._versions)
-                if p.judged or rule.enables:
-                    self._settle(self._touched(mark, retyped), self._follow_up(rule))
+                for index in self._follow_up(rule) if p.judged or rule.enables else ():
+                    self._settle(self._touched(mark, retyped), index)
                 if ledger and before and not ledger.has_improved(before):
                     rewrite = Refusal("the cost would not fall")
                 elif p.judged and self._outgrows(mark, rule.growth):
@@ -115,7 +115,7 @@ class Engine:
                 del self._applied[count:]
                 if ledger and before:
                     ledger.restore(before)
-            self.rw.graph, self.rw.root, self.rw.version = node.graph, node, version
+            self.rw.graph, self.rw.root = node.graph, node
         return None
 
     def _rewrites(self, rule: Rule, node: Node) -> Iterator[Rewrite]:
@@ -129,10 +129,12 @@ class Engine:
         except (NotConstant, UnknownRank) as cause:
             yield Refusal(str(cause))
 
-    def _follow_up(self, rule: Rule) -> _Index:
+    def _follow_up(self, rule: Rule) -> list[_Index]:
+        """The normal forms, joined by the enabled passes one after the other."""
         if rule not in self._follow_ups:
-            enabled = [p for p in self._selected if p.name in rule.enables]
-            self._follow_ups[rule] = _Index([*self._normalizing, *enabled], without=rule)
+            enabled = [p for name in rule.enables for p in self._selected if p.name == name]
+            counts = range(1, len(enabled) + 1) if enabled else [0]
+            self._follow_ups[rule] = [_Index([*self._normalizing, *enabled[:n]], without=rule) for n in counts]
         return self._follow_ups[rule]
 
     def _outgrows(self, mark: int, growth: float) -> bool:
@@ -196,11 +198,16 @@ class Engine:
         return node.op.startswith("onnxopt::") or schema(node.op, self.rw.opset) is not None
 
     def _touched(self, mark: int, retyped: list[Node]) -> list[Node]:
-        """The nodes at which a rule may newly apply: those edited, and the producers whose readers changed."""
+        """The nodes at which a rule may newly apply: those edited, the producers whose readers changed, and,
+        since rules see through shuffles, the nodes past those."""
         touched: dict[Node, None] = {}
         for node, slot, old in self._journal.edits[mark:]:
             for value in node.inputs if slot < 0 else (old, node.inputs[slot]):
                 if value.producer:
                     touched[value.producer] = None
             touched[node] = None
+            while (
+                slot >= 0 and node.op in SHUFFLE_OPS and (reader := node.output.sole_consumer) and reader not in touched
+            ):
+                touched[node := reader] = None
         return [node for node in (*touched, *(n for n in retyped if n not in touched)) if node.alive]

@@ -25,16 +25,17 @@ RAISE: tuple[Pass, ...] = (spellings.ACTIVATIONS, spellings.NORMS, spellings.NAN
 """From the exporters' many spellings to one composite operator each."""
 ROLL_UP: tuple[Pass, ...] = (spellings.RECURRENCES,)
 """Judged, and early, because the other rules would take the cells apart."""
-IMPROVE: tuple[Pass, ...] = (
-    *(linear.AFFINE, linear.CONTRACTIONS, linear.LOOKUPS, linear.ATTENTION_BIAS),
-    *(spellings.GATHERS, shuffles.SHUFFLES, shuffles.EINSUM, chunks.CHUNKS),
+FOLD: tuple[Pass, ...] = (
+    *(linear.AFFINE, linear.CONTRACTIONS, linear.LOOKUPS, linear.ATTENTION_BIAS, linear.NORM_BIAS),
+    *(spellings.GATHERS, chunks.CHUNKS, chunks.SPLIT_WEIGHTS),
 )
-"""Judged by the cost model."""
+"""Judged by the cost model, like all that follow. These see through shuffles, so they need not wait for them."""
+LAYOUT: tuple[Pass, ...] = (shuffles.SHUFFLES, shuffles.EINSUM)
 SPECIALIZE: tuple[Pass, ...] = (
-    *(linear.NORM_BIAS, chunks.SIBLINGS, chunks.BATCH_STEPS, chunks.CHUNK_HOIST),
+    *(chunks.SIBLINGS, chunks.BATCH_STEPS, chunks.CHUNK_HOIST),
     *(spellings.WINOGRAD, spellings.CONV_2D, linear.BATCH_NORM, spellings.RESIDUAL_SUM, spellings.ATTENTION_TILES),
 )
-"""Judged too, and last, because their results hide the structure that other rules look for."""
+"""Last, because their results hide the structure that other rules look for."""
 LOWER: tuple[Pass, ...] = (spellings.LOWERING,)
 """From composite operators to the target's best spelling. No one can skip these."""
 
@@ -85,8 +86,9 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
         ("Recognizing spellings", selected(RAISE)),
         ("Rolling up recurrences", selected(ROLL_UP)),
         *forced(ROLL_UP),
-        ("Rewriting", selected(IMPROVE)),
-        *forced(IMPROVE),
+        ("Folding linear operators", selected(FOLD)),
+        ("Choosing layouts", selected((*FOLD, *LAYOUT))),
+        *forced((*FOLD, *LAYOUT)),
         ("Specializing", selected(SPECIALIZE)),
         *forced(SPECIALIZE),
         ("Spelling for the target", LOWER),
@@ -95,7 +97,7 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
     report = progress or (lambda title: None)
     report("Inferring shapes")
     rw = Rewriter(model, evaluate, plan.target, plan.sizes)
-    engine = Engine(rw, selected((*IMPROVE, *SPECIALIZE)))
+    engine = Engine(rw, selected((*FOLD, *LAYOUT, *SPECIALIZE)))
     cleanup = selected(CLEANUP)
     upkeep = [replace(p, bulk=None) for p in cleanup]
     report("Cleaning up")
@@ -103,7 +105,7 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
     for title, passes in stages:
         if passes:
             report(title)
-            engine.run([*upkeep, *passes])
+            engine.run(passes, upkeep)
     engine.run([replace(p, rules=()) for p in cleanup if p.bulk])
     engine.outcome.warnings += rw.warnings
     return engine.outcome

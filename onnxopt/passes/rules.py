@@ -39,8 +39,8 @@ class Rewriter(Builder):
         self.warnings: dict[str, None] = {}
         self.root: Node | None = None
         """The node being rewritten, whose place in the file and name the new nodes take."""
-        self.version = 0
-        """Changes whenever the model does, also within a rewrite that is later taken back."""
+        self.sweep = 0
+        """Counts the sweeps. What a rule remembers from this one is true if the sweep turns out to change nothing."""
         self._memos: dict[Callable[[], Any], Any] = {}
 
     def memo(self, make: Callable[[], T]) -> T:
@@ -73,7 +73,7 @@ class Rule:
     """A rewrite of the given operators, or of any if none is given. A generator offers alternatives in turn.
 
     A rule that pays only by what it makes possible names the passes that reap the gain in `enables`. They run on
-    its result before the cost is judged.
+    its result, in that order, before the cost is judged.
     """
 
     apply: Apply

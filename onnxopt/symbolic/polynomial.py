@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Literal, TypeAlias
 
@@ -46,25 +47,27 @@ Monomial: TypeAlias = tuple[Atom, ...]
 
 
 class Expr:
-    """A polynomial that is not a constant. Its terms stand in graded order, the leading one first."""
+    """A polynomial that is not a constant. Its terms stand in graded order, the leading one first.
 
-    __slots__ = ("key", "terms")
+    Equal polynomials are one object, so shapes compare and hash as fast as tuples of numbers.
+    """
 
-    def __init__(self, terms: dict[Monomial, int]) -> None:
-        self.terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0]))) if len(terms) > 1 else terms
-        self.key: str = "+".join(f"{k}*{'*'.join(a.key for a in monomial)}" for monomial, k in self.terms.items())
+    __slots__ = ("__weakref__", "key", "terms")
+    key: str
+    terms: dict[Monomial, int]
+
+    def __new__(cls, terms: dict[Monomial, int]) -> Expr:
+        terms = dict(sorted(terms.items(), key=lambda term: (-len(term[0]), term[0]))) if len(terms) > 1 else terms
+        key = "+".join(f"{k}*{'*'.join(a.key for a in monomial)}" for monomial, k in terms.items())
+        fresh = super().__new__(cls)
+        fresh.terms, fresh.key = terms, key
+        return _interned.setdefault(key, fresh)
 
     @property
     def atom(self) -> Atom | None:
         """The atom that this is, if it is no more than one."""
         (monomial, k), *rest = self.terms.items()
         return monomial[0] if k == 1 and len(monomial) == 1 and not rest else None
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.key == other.key
-
-    def __hash__(self) -> int:
-        return hash(self.key)
 
     def __add__(self, other: Dim) -> Dim:
         return _add(self, other)
@@ -98,6 +101,7 @@ class Expr:
 
 Dim: TypeAlias = int | Expr
 Shape: TypeAlias = tuple[Dim, ...]
+_interned: weakref.WeakValueDictionary[str, Expr] = weakref.WeakValueDictionary()
 _unknowns = itertools.count()
 
 

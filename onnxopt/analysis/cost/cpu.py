@@ -13,13 +13,16 @@ from onnx import TensorProto
 from onnxopt.analysis.cost.work import Kind, Work
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
-from onnxopt.ops import axis_of, conv_geometry, permutation
+from onnxopt.layout import Step
+from onnxopt.ops import Family, axis_of, conv_geometry, operator, permutation, reduced_axes
 from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
 
 _CALL_NS = 700
 _FLOPS_PER_NS = 170
+_BLOCKED_SHARE = 0.88  # of that time, for a Conv in the blocked layout
 _BYTES_PER_NS = 50
 _WEIGHT_BYTES_PER_NS = 25  # weights come from memory, and activations mostly from the cache
+_CACHE_BYTES, _BEYOND_CACHE = 16 << 20, 1.5
 _BLOCK = 16  # channels
 
 # Time relative to a copy of the same bytes.
@@ -28,7 +31,9 @@ _EFFORT = {
     "Gelu": 2, "Softmax": 2.3, "LogSoftmax": 2.3, "Resize": 6, "Upsample": 6, "AveragePool": 3, "MaxPool": 2,
     **dict.fromkeys(NORMALIZATIONS, 4),
 }  # fmt: skip
-_REORDER, _TRANSPOSE_ROWS, _TRANSPOSE_ELEMENTS, _SPELLED_OUT_NORM, _SKIP_NORM = 1.3, 1.3, 2.2, 35, 25
+_REORDER, _TRANSPOSE_ROWS, _TRANSPOSE_MATRICES, _TRANSPOSE_ELEMENTS = 1.3, 1.3, 2.2, 12
+_SPELLED_OUT_NORM, _SKIP_NORM = 35, 25
+_STRIDED_REDUCTION = 3
 _FUSED_INTO_CONV = {"Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Clip"}
 _KEEPS_BLOCKS = {"Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "onnxopt::Activation"}
 _KEEPS_BLOCKS |= {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "BatchNormalization"}
@@ -63,7 +68,7 @@ def price(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tup
 
 
 def _pass(traffic: float) -> float:
-    return traffic / _BYTES_PER_NS
+    return (traffic + max(traffic - _CACHE_BYTES, 0) * _BEYOND_CACHE) / _BYTES_PER_NS
 
 
 def _reorder(size: int) -> float:
@@ -106,6 +111,8 @@ def _effort(node: Node) -> float:
         return effort + 2 * _TRANSPOSE_ROWS
     if node.op == COMPOSITE and (norm := Normalization.of(node)) and not norm.is_trailing(node.output.rank):
         return _SPELLED_OUT_NORM
+    if operator(node).family is Family.REDUCE and node.inputs[0].rank - 1 not in reduced_axes(node):
+        return _STRIDED_REDUCTION
     if node.op in NORMALIZATIONS and is_skip_connection(node.inputs[0]):
         return _SKIP_NORM
     return effort
@@ -137,9 +144,14 @@ def _transpose(node: Node, copy: float, state_of: StateOf) -> float:
         return 0  # part of leaving the blocked layout
     if perm == (0, 3, 1, 2) and reader and reader.op == "Conv":
         return 0  # part of entering it
-    if reader and reader.op == "MatMul" and perm[:-2] == tuple(range(len(perm) - 2)):
-        return copy  # the product reads it transposed, which costs a little in packing
-    return _CALL_NS + copy * (_TRANSPOSE_ROWS if perm[-1] == len(perm) - 1 else _TRANSPOSE_ELEMENTS)
+    batch = len(perm) - 2
+    if reader and reader.op == "MatMul" and perm[:batch] in (tuple(range(batch)), tuple(range(1, batch + 1))):
+        return copy / 2  # the product reads it transposed, which costs a little in packing
+    steps = Step.of(node.inputs[0].shape, perm)
+    order = steps[0].perm if steps else (0,)
+    if order[-1] == len(order) - 1:
+        return _CALL_NS + copy * _TRANSPOSE_ROWS
+    return _CALL_NS + copy * (_TRANSPOSE_MATRICES if order in ((1, 0), (0, 2, 1)) else _TRANSPOSE_ELEMENTS)
 
 
 def _product(node: Node, work: Work, sizes: ExampleSizes) -> float:
@@ -163,7 +175,7 @@ def _conv(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tup
         is_aligned = not channels % 4 if weight.shape[1] == 1 else not sizes.dim(weight.shape[1]) % _BLOCK
     if node.op == "Conv" and x.rank == 4 and x.dtype == TensorProto.FLOAT and weight.const and is_aligned:
         width, filters = sizes.dim(node.output.shape[3]), sizes.dim(weight.shape[0])
-        arithmetic *= (1 + 0.7 / width if taps > 1 else 1) * (filters + -filters % _BLOCK) / filters
+        arithmetic *= _BLOCKED_SHARE * (1 + 0.7 / width if taps > 1 else 1) * (filters + -filters % _BLOCK) / filters
         is_read_as_is = state_of(x) >= State.BLOCKED or (channels < _BLOCK and geometry.group == 1)
         entering = 0 if is_read_as_is else _reorder(work.read) / min(len(x.uses), 3)
         return time + arithmetic + entering, State.CONV, True
@@ -172,4 +184,5 @@ def _conv(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tup
     positions //= sizes.dim((x if node.op == "ConvTranspose" else node.output).shape[1])
     unfolded = 4 * positions * taps * sizes.dim(node.output.shape[1] if node.op == "ConvTranspose" else x.shape[1])
     effort = 4 if node.op == "ConvTranspose" else 1.5 if taps > 1 else 0
-    return time + arithmetic + _pass(2 * unfolded) * effort + 100 * geometry.group, State.PLAIN, False
+    packing = 2 * work.weights / _WEIGHT_BYTES_PER_NS
+    return time + arithmetic + packing + _pass(2 * unfolded) * effort + 100 * geometry.group, State.PLAIN, False

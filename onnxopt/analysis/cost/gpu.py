@@ -10,12 +10,14 @@ import enum
 from collections.abc import Callable
 from typing import NamedTuple
 
+from onnxopt.analysis.attention import feeds_attention
 from onnxopt.analysis.cost.work import Kind, Work
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.analysis.views import view_strides
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout.strides import Strides, contiguous
 from onnxopt.ops import axis_of
+from onnxopt.ops.crossing import SHUFFLE_OPS
 
 MOST_SIBLINGS = 4
 _KERNEL_NS = 3000
@@ -36,6 +38,7 @@ class Place(enum.Enum):
 class Origin(enum.Enum):
     ANY = "none of the others"
     BARE = "a projection with nothing added"
+    BIASED = "a projection with something added"
     SIBLING = "one of several projections of one input, which TensorRT merges and which then take no epilogue"
     SPOILED = "a sibling that had something added, which costs all siblings a copy"
 
@@ -91,7 +94,7 @@ def _shuffle(node: Node, work: Work, source: State) -> tuple[float, State]:
 def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: ExampleSizes) -> tuple[float, State]:
     traffic = work.read + work.written
     if work.kind is Kind.OTHER:
-        steps = sizes.dim(node.inputs[0].shape[0]) * 4 if work.flops else 1  # a recurrence becomes a loop
+        steps = sizes.dim(node.inputs[0].shape[0]) * 8 if work.flops else 1  # a recurrence is a loop, with its upkeep
         return steps * _KERNEL_NS + traffic / _BYTES_PER_NS + work.flops / _FLOPS_PER_NS, STORED
     if node.op == "Split" and _is_cut_from_weights(node, operands[0][1]):
         return 0, State(Place.MEMORY, view_strides(node, operands[0][1].strides))
@@ -106,7 +109,7 @@ def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], size
             if state.place is place and (place is not Place.EPILOGUE or value.shape == node.output.shape):
                 held = sum(sizes.bytes(v) for v, s in operands if s.place in (place, Place.GENERATED))
                 saved = held + (sizes.bytes(value) if len(value.uses) == 1 else 0)
-                result = state._replace(origin=Origin.ANY) if state.origin is Origin.BARE else state
+                result = state._replace(origin=Origin.BIASED) if state.origin is Origin.BARE else state
                 if node.op == "Softmax" and place is Place.SCORES:
                     result = state._replace(place=Place.PROBABILITIES)
                 return (traffic - saved + traffic * _FUSED_SHARE) / _BYTES_PER_NS, result
@@ -115,16 +118,21 @@ def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], size
 
 
 def _is_cut_from_weights(split: Node, source: State) -> bool:
-    """TensorRT reads the parts of a product in place, unless a Reshape stands between or it has work for them."""
-    is_product = source.place is Place.EPILOGUE and not split.inputs[0].made_by("Reshape", "Conv")
-    readers = (reader for part in split.outputs[:MOST_SIBLINGS] for reader, _ in part.uses)
-    return is_product and all(reader.op in ("Reshape", "Transpose", "MatMul") for reader in readers)
+    """TensorRT turns a Split before attention into sibling products, unless it cuts the heads of a biased one."""
+    if source.origin not in (Origin.BARE, Origin.BIASED) or not feeds_attention(split.output):
+        return False
+    x, axis = split.inputs[0], axis_of(split)
+    cuts_heads = x.made_by(*SHUFFLE_OPS) and x.rank > 3 and axis < x.rank - 1 and split.output.shape[axis] != 1
+    return source.origin is Origin.BARE or not cuts_heads
 
 
 def _matrix(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: ExampleSizes) -> tuple[float, State]:
     x, source = operands[0]
     arithmetic = work.flops / _FLOPS_PER_NS + work.weights / _BYTES_PER_NS
     time = _kernel(work.read + work.written + 2 * work.moved * _FUSED_SHARE) + arithmetic
+    is_of_rows = work.kind is Kind.PRODUCT and x is node.inputs[0] and not node.attrs.get("transA")
+    if not is_of_rows and work.weights and (source.place is Place.ATTENDED or feeds_attention(node.output)):
+        time += 1.5 * _kernel(2 * work.written)  # attention reads and writes rows of channels
     if work.kind is Kind.CONV:
         is_channels_last = source.strides is None or source.strides[1] == 1
         time += 0 if is_channels_last else _kernel(2 * work.read)
@@ -138,11 +146,15 @@ def _matrix(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: 
     if source.strides is not None and 1 not in source.strides[-2:]:
         time += _kernel(2 * work.read)
     siblings = 1
-    if node.op == "MatMul" and x is node.inputs[0] and len(x.uses) <= MOST_SIBLINGS:
-        siblings = sum(reader.op == "MatMul" and reader.inputs[1].const is not None for reader, _ in x.uses)
+    if node.op != "Einsum" and x is node.inputs[0] and len(x.uses) <= MOST_SIBLINGS:
+        siblings = sum(reader.op in ("MatMul", "Gemm") and reader.inputs[1].const is not None for reader, _ in x.uses)
     if siblings > 1:
-        return time - _kernel(work.read) * (1 - 1 / siblings), State(Place.MEMORY, None, Origin.SIBLING)
-    return time, State(Place.EPILOGUE, None, Origin.ANY if node.input(2) else Origin.BARE)
+        time -= _kernel(work.read) * (1 - 1 / siblings)
+        if node.input(2):
+            return time + _kernel(2 * work.written), State(Place.GENERATED, None, Origin.SPOILED)
+        return time, State(Place.MEMORY, None, Origin.SIBLING)
+    place = Place.MEMORY if x.rank > 3 and 1 in x.shape[1:] else Place.EPILOGUE
+    return time, State(place, None, Origin.BIASED if node.input(2) else Origin.BARE)
 
 
 def _of_activations(
@@ -153,7 +165,7 @@ def _of_activations(
     for value, state in operands:
         is_bare = is_static and (state.origin is Origin.BARE or (state.origin is Origin.SIBLING and not is_spoiled))
         if state.place is Place.MEMORY and state.strides is not None and not is_bare and value.rank > 2:
-            time += _kernel(2 * sizes.bytes(value))
+            time += _kernel(2 * sizes.bytes(value)) * (1 if is_static else 1.1)
     if operands[0][1].place is Place.PROBABILITIES:
         return time - _kernel(2 * sizes.bytes(operands[0][0])), State(Place.ATTENDED)
     return time, State(Place.SCORES, None, Origin.SPOILED if is_spoiled else Origin.ANY)

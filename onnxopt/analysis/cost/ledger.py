@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from onnxopt.graph import Model, Node, Value
 
 _WIDE = 64  # a node with more operands than this is priced once, not again whenever one of them changes
 _CPU_NS_PER_GPU_NS = 100  # how `portable` weighs the two where neither is harmed
-_CPU_NOISE = 0.04  # a slowdown by this share of what a rewrite touches is no harm
+_NOISE = 0.04  # a rise by this share of what a rewrite touches is no harm
 
 
 class Cost(NamedTuple):
@@ -25,12 +26,13 @@ class Cost(NamedTuple):
     """Bytes that shuffles copy."""
     shuffles: int = 0
     nodes: int = 0
+    flops: int = 0
 
     def __add__(self, other: Cost) -> Cost:  # type: ignore[override]
-        return Cost(self[0] + other[0], self[1] + other[1], self[2] + other[2], self[3] + other[3], self[4] + other[4])
+        return Cost._make(map(operator.add, self, other))
 
     def __sub__(self, other: Cost) -> Cost:
-        return Cost(self[0] - other[0], self[1] - other[1], self[2] - other[2], self[3] - other[3], self[4] - other[4])
+        return Cost._make(map(operator.sub, self, other))
 
 
 _TIME: dict[str, Callable[[Cost], int]] = {
@@ -94,7 +96,7 @@ class Ledger:
                 cpu_ns, cpu_state = cpu.price(node, done, self._cpu_state, self._sizes)
             if self._target != "ort-cpu":
                 gpu_ns, gpu_state = gpu.price(node, done, self._gpu_state, self._sizes)
-            new = _Entry(Cost(cpu_ns, gpu_ns, done.moved, done.shuffles, 1), done, cpu_state, gpu_state)
+            new = _Entry(Cost(cpu_ns, gpu_ns, done.moved, done.shuffles, 1, done.flops), done, cpu_state, gpu_state)
         if new == old:
             return False
         self._changes.append((node, old))
@@ -146,11 +148,16 @@ class Ledger:
         self._changes.clear()
 
     def has_improved(self, since: Checkpoint) -> bool:
-        """Whether time has fallen, or else bytes moved, shuffles or nodes; for `portable`, at neither runtime's cost."""
+        """Whether time has fallen, or else bytes moved, shuffles or nodes.
+
+        TensorRT's kernels may not be bought with arithmetic, and under `portable` neither runtime may be harmed.
+        """
         change = self.checkpoint().total - since.total
-        if (_TIME[self._target](change), *change[2:]) >= (0, 0, 0, 0):
+        if (_TIME[self._target](change), *change[2:5]) >= (0, 0, 0, 0):
             return False
-        if self._target != "portable":
+        if self._target == "ort-cpu":
             return True
-        touched = {node: old.cost.cpu_ns if old else 0 for node, old in reversed(self._changes[since.changes :])}
-        return change.gpu_ns <= 0 and change.cpu_ns <= _CPU_NOISE * sum(touched.values())
+        before = {node: old.cost if old else Cost() for node, old in reversed(self._changes[since.changes :])}
+        touched = sum(before.values(), Cost())
+        spares_the_cpu = change.cpu_ns <= _NOISE * touched.cpu_ns
+        return change.gpu_ns <= 0 and change.flops <= _NOISE * touched.flops and spares_the_cpu

@@ -28,6 +28,10 @@ def is_pointwise_conv(node: Node) -> bool:
     return is_unpadded and {*geometry.kernel, *geometry.strides, geometry.group} == {1}
 
 
+def _is_matrix(value: Value) -> bool:
+    return value.rank == 2 or (value.const is not None and all(dim == 1 for dim in value.shape[2:]))
+
+
 class _Product(NamedTuple):
     """A batched matrix product: [batch, rows, inner] @ [batch, inner, columns]. A vector has no rows or columns."""
 
@@ -58,9 +62,22 @@ class _Contraction:
         product = self._from_operand() if seed < 2 else self._from_result(0) or self._from_result(1)
         if product is None:
             raise Blocked("a matrix product cannot take that order")
+        self._require_whole_matrices(product)
         if len(product.rows) == len(product.columns) == 1 and not product.batch and node.output.dtype in _WITH_GEMM:
             return self._as_gemm(product)
         return self._as_matmul(product)
+
+    def _require_whole_matrices(self, product: _Product) -> None:
+        """Rows may become batches, but not the last of them, and none of a weight's: that would leave tiny products."""
+        for slot, free in ((product.left, product.rows), (1 - product.left, product.columns)):
+            pieces, other = self.arranged.whole(*self.own[slot]), self.node.inputs[1 - slot]
+            batched = [piece for axis in product.batch for piece in axis if piece in pieces]
+            if not self.arranged.spans(slot, tuple(batched)) or (
+                slot == product.left and any(free) and _is_matrix(other)
+            ):
+                continue
+            if self.node.inputs[slot].const or pieces[-1] in batched:
+                raise Blocked("the product would fall apart into many small ones")
 
     def _is_quantized(self) -> bool:
         return any(value.made_by("DequantizeLinear") for value in self.node.inputs)
@@ -118,8 +135,6 @@ class _Contraction:
             rest = rest[:start]
         rows = tuple(axis for axis in rest[-1:] if not arranged.spans(1 - left, axis))
         batch = rest[: len(rest) - len(rows)]
-        if not any(rows) and positions(batch, self.own[left]):
-            return None
         return _Product(left, batch, rows, arranged.whole(_K), columns)
 
     def _as_gemm(self, product: _Product) -> Respelling:
@@ -137,7 +152,7 @@ class _Contraction:
         if node.op != "Gemm" and self._is_quantized() and (left or any(flags.values())):
             raise Blocked("the operands are quantized")
         result = (free[left], free[1 - left])
-        bias = [arranged.broadcast(2, result, -1) if value else None for value in node.inputs[2:]]
+        bias = [arranged.trimmed(2, result) if value else None for value in node.inputs[2:]]
         scales = {name: node.attrs.get(name) for name in ("alpha", "beta")}
 
         def emit(b: Builder, new: list[Value]) -> Sequence[Value]:
@@ -163,14 +178,16 @@ class _Contraction:
             if is_vector:
                 return matrix
             padded = matrix if len(matrix) == 2 else ((), *matrix) if slot == left else (*matrix, ())
-            return arranged.broadcast(slot, (*batch, *padded), -1 if node.op == "Conv" and slot else rank, least=2)
+            return arranged.broadcast(
+                slot, (*batch, *padded), -1 if slot and _is_matrix(node.inputs[1]) else rank, least=2
+            )
 
         shares = {left: share(left, (*rows, inner)), 1 - left: share(1 - left, (inner, *columns))}
         rows, columns = (
             free or (((),) if len(shares[slot]) > 1 else ()) for slot, free in ((left, rows), (1 - left, columns))
         )
         result = (*batch, *rows, *columns)
-        bias = [arranged.broadcast(2, result, -1) if value else None for value in node.inputs[2:]]
+        bias = [arranged.trimmed(2, result) if value else None for value in node.inputs[2:]]
 
         def emit(b: Builder, new: list[Value]) -> Sequence[Value]:
             y = b.op("MatMul", new[left], new[1 - left])

@@ -40,7 +40,7 @@ def layer_norm(node: Node) -> Description:
     def respell(arranged: Arrangement) -> Respelling:
         axes = arranged.completed(arranged.axes, range(rank))
         moved = norm._replace(axes=positions(axes, norm.axes))
-        affine = [operands[slot] and arranged.broadcast(slot, axes, -1) for slot in range(1, len(node.inputs))]
+        affine = [operands[slot] and arranged.trimmed(slot, axes) for slot in range(1, len(node.inputs))]
 
         def emit(b: Builder, new: list[Value]) -> Sequence[Value]:
             return [moved.build(b, *new)]

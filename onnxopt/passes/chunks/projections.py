@@ -9,10 +9,9 @@ from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.labels import Blocked
 from onnxopt.ops import Family, axis_of, conv_geometry, operator
-from onnxopt.ops.crossing import as_shuffle, cross
+from onnxopt.ops.crossing import as_shuffle, chain, cross
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.chunks.parts import sizes_along, split
-from onnxopt.passes.linear.affine import private_chain
 from onnxopt.passes.linear.projection import PROJECTIONS, Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import reshaped, shuffled
@@ -45,10 +44,10 @@ def merge_siblings(node: Node, rw: Rewriter) -> Rewrite:
     return {p.output: part for p, part in zip(siblings, parts, strict=True)}
 
 
-@rule("Split", enables=("affine", "attention-bias", "norm-bias"))
+@rule("Split", enables=("affine", "norm-bias", "attention-bias", "siblings"))
 def split_into_weights(node: Node, rw: Rewriter) -> Rewrite:
     """split(s(f(x @ W))) -> s_i(f(x @ W_i)), when the split is along W's columns and f is a unary operator or none."""
-    value, shuffle = private_chain(node.inputs[0])
+    value, shuffle = chain(node.inputs[0], private=True)
     path: list[Node] = []
     while len(path) < _LONGEST_PATH and len(value.uses) == 1 and (f := value.producer):
         if operator(f).family is not Family.UNARY:

@@ -10,7 +10,6 @@ from onnx import TensorProto
 from onnxopt.graph import Array, Node, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.labels import Blocked, Operand, Role, Signature, arrange, position, shuffle_of
-from onnxopt.ops.crossing import LONGEST_CHAIN, as_shuffle
 
 AFFINE_OPS = ("Add", "Sub", "Mul", "Div", "Neg", "BatchNormalization")
 _DTYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
@@ -95,16 +94,6 @@ def carried(constant: Array, shuffle: Shuffle) -> Array | None:
     except Blocked:
         return None
     return result
-
-
-def private_chain(value: Value) -> tuple[Value, Shuffle]:
-    """Like `chain`, through only the shuffles whose results nothing else reads."""
-    total = Shuffle.identity(value.shape)
-    for _ in range(LONGEST_CHAIN):
-        if len(value.uses) != 1 or not value.producer or not (shuffle := as_shuffle(value.producer)):
-            break
-        value, total = value.producer.inputs[0], shuffle.then(total)
-    return value, total
 
 
 def resized(shuffle: Shuffle, source_axis: int, target_axis: int, size: int) -> Shuffle | None:

@@ -8,7 +8,8 @@ import numpy as np
 
 from onnxopt.graph import Array, Node, Value
 from onnxopt.ops import axis_of
-from onnxopt.passes.linear.affine import Affine, carried, private_chain
+from onnxopt.ops.crossing import chain
+from onnxopt.passes.linear.affine import Affine, carried
 from onnxopt.passes.linear.projection import Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import shuffled
@@ -19,7 +20,7 @@ _LARGEST = 1e3  # a larger shift swallows the scores in floating point, and a ma
 
 def _without_bias(rw: Rewriter, value: Value, uniform_axis: int) -> tuple[Value, Array] | None:
     """(v, b) if the value is v + b, a shuffled projection whose bias does not vary along one axis."""
-    top, shuffle = private_chain(value)
+    top, shuffle = chain(value, private=True)
     projection = Projection.ending_at(top) if len(top.uses) == 1 else None
     if not projection or not projection.bias or value.rank < 2:
         return None

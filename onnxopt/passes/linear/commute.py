@@ -10,9 +10,10 @@ import numpy as np
 from onnxopt.graph import Array, Node, NotConstant, Value
 from onnxopt.layout.labels import Blocked, Role
 from onnxopt.ops import Family, Linearity, axis_of, conv_geometry, operator
+from onnxopt.ops.crossing import chain
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.dims import materialize
-from onnxopt.passes.linear.affine import private_chain, resized
+from onnxopt.passes.linear.affine import resized
 from onnxopt.passes.linear.projection import PROJECTIONS, Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import shuffled
@@ -25,7 +26,7 @@ def merge(node: Node, rw: Rewriter) -> Rewrite:
     """s(x @ V + a) @ W + b -> s(x @ (V @ W) + b'), when either is pointwise."""
     if not (outer := Projection.of(node)):
         return Refusal("its weights are not constant")
-    top, shuffle = private_chain(outer.x)
+    top, shuffle = chain(outer.x, private=True)
     if len(top.uses) != 1 or not (inner := Projection.ending_at(top)) or inner.groups * outer.groups != 1:
         return Refusal("no dense contraction comes before it alone")
     if inner.bias and not outer.keeps_shifts:

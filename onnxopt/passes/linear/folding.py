@@ -8,8 +8,9 @@ from onnx import TensorProto, helper
 from onnxopt.graph import Array, Node, Tensor, Value, parameter
 from onnxopt.layout import Shuffle
 from onnxopt.ops import Linearity, conv_geometry, operator, pad_amounts
+from onnxopt.ops.crossing import chain
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.linear.affine import AFFINE_OPS, Affine, private_chain
+from onnxopt.passes.linear.affine import AFFINE_OPS, Affine
 from onnxopt.passes.linear.projection import PROJECTIONS, Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import shuffled
@@ -50,7 +51,7 @@ def into_producer(node: Node, rw: Rewriter) -> Rewrite:
         top, path = _commuting_path(affine.x, factor)
         if len(top.uses) == 1 and (projection := Projection.ending_at(top)):
             return _replayed(rw, path, projection.then(np.array([factor]), None).build(rw))
-    top, shuffle = private_chain(affine.x)
+    top, shuffle = chain(affine.x, private=True)
     if len(top.uses) != 1 or not (projection := Projection.ending_at(top)):
         return Refusal("no contraction with constant weights comes before it alone")
     if node.op == "Add" and top is affine.x and projection.node.op == "MatMul" and top.rank > 2 and not projection.bias:
@@ -69,7 +70,7 @@ def into_consumer(node: Node, rw: Rewriter) -> Rewrite:
     affine = Affine.of(top.producer) if len(top.uses) == 1 else None
     if affine and (factor := _as_scalar(affine)) and factor > 0:
         return {projection.output: projection.after(np.array([factor]), None).build(rw, _replayed(rw, path, affine.x))}
-    top, shuffle = private_chain(projection.x)
+    top, shuffle = chain(projection.x, private=True)
     if len(top.uses) != 1 or not (affine := Affine.of(top.producer)):
         return Refusal("no constant scale or shift comes before it alone")
     if not (vectors := affine.along(shuffle, projection.axis)):

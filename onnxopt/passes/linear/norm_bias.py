@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxopt.analysis.attention import feeds_attention
 from onnxopt.graph import Array, Node, Tensor, Value
 from onnxopt.ops import Family, axis_of, operator, permutation
 from onnxopt.ops.normalization import NORMALIZATIONS, Normalization
@@ -25,16 +26,20 @@ def _keeps_rows(node: Node) -> bool:
     return node.op != "Transpose" or permutation(node)[-1] == node.output.rank - 1
 
 
-@rule("MatMul")
+@rule("MatMul", "Gemm", enables=("affine",))
 def biases_into_weights(node: Node, rw: Rewriter) -> Rewrite:
     """(z γ + β) @ W + b -> (z + m) @ W', for z = norm(x) and all the projections of it.
 
     W' is γ W with each column's mean set to (β @ W + b) / (m D). Other readers get z γ + β back from z + m.
     """
     x, path = node.inputs[0], list[Node]()
-    projections = [p for reader in x.consumers[:8] if (p := Projection.of(reader)) and reader.op == "MatMul"]
-    if len(projections) < 2 or projections[0].node is not node or not any(p.bias for p in projections):
-        return Refusal("it is not the first of several projections with a bias")
+    projections = [p for reader in x.consumers[:8] if (p := Projection.of(reader)) and not p.is_conv]
+    if (
+        not projections
+        or projections[0].node is not node
+        or not any(p.bias and feeds_attention(p.output) for p in projections)
+    ):
+        return Refusal("it is not the first projection of its input, or none has a bias before attention")
     while len(path) < _LONGEST_PATH and x.producer and _keeps_rows(x.producer):
         path.insert(0, x.producer)
         x = x.producer.inputs[0]

@@ -7,13 +7,11 @@ from collections.abc import Hashable
 from onnxopt.graph import Node, NotConstant, Tensor, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.shuffle import spell
-from onnxopt.ops.crossing import LONGEST_CHAIN, as_shuffle, chain
+from onnxopt.ops.crossing import LONGEST_CHAIN, SHUFFLE_OPS, as_shuffle, chain
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.dims import reshape
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.symbolic import Dim
-
-SHUFFLE_OPS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 
 
 class _ShuffledConstants(dict[Hashable, Value]):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+import functools
+from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
@@ -10,13 +11,13 @@ from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Graph, Node, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.labels import Blocked
-from onnxopt.layout.shuffle import spell
+from onnxopt.layout.shuffle import as_transpose, factorize, spell
 from onnxopt.ops.axes.description import Change
-from onnxopt.ops.crossing import Crossing, as_shuffle, chain, cross
+from onnxopt.ops.crossing import LONGEST_CHAIN, Crossing, as_shuffle, chain, cross
 from onnxopt.passes.rules import GROWTH_BYTES
 from onnxopt.passes.shuffles.mincut import FORBIDDEN, Choice
 
-MOST_NODES = 192
+MOST_NODES = 1024
 MOST_READERS = 256  # a value with more, or a node with more operands, is a boundary
 _PER_BYTE = 1 << 16  # bytes moved come before the number of shuffles
 _QUANTIZED_KERNELS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
@@ -24,13 +25,13 @@ _QUANTIZED_KERNELS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 
 def readers(base: Value) -> Iterator[tuple[Value, Shuffle, Node, int]]:
     """Each use of a value, or of a shuffle of it, by anything but a shuffle; and the shuffle in between."""
-    pending = [(base, Shuffle.identity(base.shape))]
+    pending = [(base, Shuffle.identity(base.shape), 0)]
     while pending:
-        value, total = pending.pop()
+        value, total, length = pending.pop()
         for reader, slot in value.uses:
             shuffle = None if slot else as_shuffle(reader)
-            if shuffle and chain(reader.output)[0] is base:
-                pending.append((reader.output, total.then(shuffle)))
+            if shuffle and length < LONGEST_CHAIN:
+                pending.append((reader.output, total.then(shuffle), length + 1))
             else:
                 yield value, total, reader, slot
 
@@ -39,15 +40,26 @@ def readers(base: Value) -> Iterator[tuple[Value, Shuffle, Node, int]]:
 class _Demand:
     """Who wants a value in one layout."""
 
+    price: tuple[int, int]
+    """If the producer is kept, and if it is switched."""
     always: bool = False
     if_kept: list[Node] = field(default_factory=list)
     if_switched: list[Node] = field(default_factory=list)
-    price: tuple[int, int] = (0, 0)
-    """If the producer is kept, and if it is switched."""
+
+
+class Crossings(dict[Hashable, Crossing]):
+    """Remembers them, since regions overlap and are explored again after each change."""
+
+    def of(self, node: Node, slot: int, view: Shuffle) -> Crossing:
+        key = (node, slot, view, node.output.type, *node.inputs)
+        if key not in self:
+            self[key] = cross(node, slot, view)
+        return self[key]
 
 
 class Region:
-    def __init__(self, graph: Graph, start: Value, view: Shuffle) -> None:
+    def __init__(self, graph: Graph, start: Value, view: Shuffle, known: Crossings) -> None:
+        self._known = known
         self.crossings: dict[Node, Crossing] = {}
         self.views = {start: view}
         self.obstacles: dict[Node, str] = {}
@@ -58,8 +70,23 @@ class Region:
             if (producer := value.producer) and ports:
                 ports.append((producer, len(producer.inputs) + producer.outputs.index(value)))
             for node, slot in ports:
-                if node.graph is graph and node not in self.crossings and not as_shuffle(node):
+                if node.graph is not graph or node in self.crossings:
+                    continue
+                if not (shuffle := as_shuffle(node)):
                     queue.extend(self._enter(node, slot, self.views[value]))
+                elif not shuffle.steps and value is not start and slot in (0, len(node.inputs)):
+                    queue.extend(self._pass(node.inputs[0] if slot else node.output, self.views[value]))
+
+    def _pass(self, value: Value, view: Shuffle) -> Iterator[Value]:
+        """Carry a reordering to the other side of a reshape: as a transpose of the axes there, or else within them."""
+        if len(view.steps) == 1 and value not in self.views and not value.const:
+            perm = as_transpose(value.shape, view.steps[0], ())
+            carried = Shuffle(
+                value.shape, view.steps, tuple(value.shape[axis] for axis in perm) if perm else value.shape
+            )
+            if factorize(carried):
+                self.views[value] = carried
+                yield value
 
     def _enter(self, node: Node, slot: int, view: Shuffle) -> Iterator[Value]:
         try:
@@ -67,7 +94,7 @@ class Region:
                 raise Blocked("an output keeps its layout")
             if len(node.inputs) + len(node.outputs) > MOST_READERS:
                 raise Blocked(f"{node.op} has too many operands")
-            crossing = self.crossings[node] = cross(node, slot, view)
+            crossing = self.crossings[node] = self._known.of(node, slot, view)
         except Blocked as cause:
             self.obstacles[node] = str(cause)
             return
@@ -113,24 +140,30 @@ def _keep_quantized(choice: Choice, nodes: dict[Node, Crossing], node: Node, val
                 choice.if_any_switched([node], FORBIDDEN)
 
 
-def supplied(crossing: Crossing, value: Value) -> Shuffle | None:
+def _supplied(crossing: Crossing, value: Value) -> Shuffle | None:
     """How a switched node gives one of its results."""
     assert value.producer
     return crossing.shuffles[len(value.producer.inputs) + value.producer.outputs.index(value)]
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _routes(given: Shuffle | None, layout: Shuffle) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The transposes and then the reshapes that lead to a layout, from the producer as it is and as switched."""
+    kept, switched = layout, given.inverse().then(layout) if given else layout
+    copies = (len(kept.steps), len(switched.steps))
+    return copies, (len(spell(kept)) - copies[0], len(spell(switched)) - copies[1])
+
+
 def _price_value(choice: Choice, nodes: dict[Node, Crossing], base: Value, per_copy: int) -> None:
     """The shuffles between a value's producer and its readers. Readers that want the same order share one copy."""
     producer = base.producer
-    given = supplied(nodes[producer], base) if producer in nodes else None
-    demands: defaultdict[Hashable, _Demand] = defaultdict(_Demand)
+    given = _supplied(nodes[producer], base) if producer in nodes else None
+    demands: dict[Hashable, _Demand] = {}
 
     def demand(layout: Shuffle) -> list[_Demand]:
-        routes = (layout, given.inverse().then(layout) if given else layout)
-        order, shape = demands[layout.steps], demands[layout]
-        order.price = (len(routes[0].steps) * (per_copy + 1), len(routes[1].steps) * (per_copy + 1))
-        shape.price = (len(spell(routes[0])) - len(routes[0].steps), len(spell(routes[1])) - len(routes[1].steps))
-        return [order, shape]
+        copies, reshapes = _routes(given, layout)
+        prices = {layout.steps: (copies[0] * (per_copy + 1), copies[1] * (per_copy + 1)), layout: reshapes}
+        return [demands.setdefault(key, _Demand(price)) for key, price in prices.items() if any(price)]
 
     if len(base.uses) > MOST_READERS:
         uses = [(base, Shuffle.identity(base.shape), n, s) for n in nodes for s, v in enumerate(n.inputs) if v is base]

@@ -3,35 +3,48 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator, Sequence
+import graphlib
+from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.shuffle import factorize
-from onnxopt.ops.crossing import Crossing, as_shuffle, chain
+from onnxopt.ops.crossing import SHUFFLE_OPS, Crossing, as_shuffle, chain
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.passes.shuffles.chains import SHUFFLE_OPS, reshaped, shuffled
-from onnxopt.passes.shuffles.region import MOST_READERS, Region, readers, supplied
+from onnxopt.passes.shuffles.chains import reshaped, shuffled
+from onnxopt.passes.shuffles.region import MOST_READERS, Crossings, Region, readers
 from onnxopt.symbolic import Dim, is_resolved
 
 
-class _Explored(dict[tuple[Value, Shuffle], tuple[int, str]]):
-    """The layouts that a value's region has refused, in which state of the model, and why."""
+class _Verdict(NamedTuple):
+    """Why a region refused a layout. It stands for the rest of the sweep, unless the region changes."""
+
+    reason: str
+    sweep: int
+    uses: dict[Value, set[tuple[Node, int]]]
+
+    def stands(self, rw: Rewriter) -> bool:
+        return self.sweep == rw.sweep and all(value.uses.keys() == uses for value, uses in self.uses.items())
+
+
+class _Verdicts(dict[tuple[Value, Shuffle], _Verdict]):
+    """By each value of the region, and the layout that it would have had."""
 
 
 @rule(*SHUFFLE_OPS)
 def move_shuffle(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
     """f(s(x), y) <-> s'(f'(x, s''(y))), for all the nodes of a region that gain by it together."""
-    explored, reasons = rw.memo(_Explored), {}
+    verdicts, reasons = rw.memo(_Verdicts), {}
     for start, view in _proposals(node):
-        version, reason = explored.get((start, view), (-1, ""))
-        if version != rw.version:
-            region = Region(node.graph, start, view)
+        if not (verdict := verdicts.get((start, view))) or not verdict.stands(rw):
+            region = Region(node.graph, start, view, rw.memo(Crossings))
             for switched in _choices(region, rw, view):
                 yield _switch(rw, switched)
-            reason = _explanation(region)
-            explored.update(dict.fromkeys(region.views.items(), (rw.version, reason)))
-        reasons[f"{'below' if start is node.output else 'above'}, {reason}"] = None
+            uses = {value: set(value.uses) for value in region.views if len(value.uses) <= MOST_READERS}
+            verdict = _Verdict(_explanation(region), rw.sweep, uses)
+            verdicts.update(dict.fromkeys(region.views.items(), verdict))
+        reasons[f"{'below' if start is node.output else 'above'}, {verdict.reason}"] = None
     yield Refusal("; ".join(reasons) or "it is part of a chain in normal form")
 
 
@@ -83,13 +96,7 @@ def _explanation(region: Region) -> str:
 def _switch(rw: Rewriter, switched: dict[Node, Crossing]) -> dict[Value, Value]:
     """Rebuild the nodes in their new layout, and give everyone else the values as they were."""
 
-    @functools.cache
-    def rebuilt(node: Node) -> Sequence[Value]:  # recurses no deeper than a region is large
-        crossing = switched[node]
-        inputs = [laid_out(value, view) if view else value for value, view in zip(node.inputs, crossing.shuffles)]  # noqa: B905
-        rw.root = node
-        results = zip(crossing.emit(rw, inputs), crossing.shuffles[len(inputs) :], strict=False)
-        return [_fitted(rw, value, view) if view else value for value, view in results]
+    rebuilt: dict[Value, tuple[Value, Shuffle]] = {}  # for each old result, the new one and the way back from it
 
     @functools.cache
     def converted(source: Value, shuffle: Shuffle) -> Value:
@@ -97,17 +104,26 @@ def _switch(rw: Rewriter, switched: dict[Node, Crossing]) -> dict[Value, Value]:
 
     def laid_out(value: Value, view: Shuffle) -> Value:
         base, path = chain(value)
-        if base.producer in switched and (given := supplied(switched[base.producer], base)):
-            source = rebuilt(base.producer)[base.producer.outputs.index(base)]
-            return converted(source, given.inverse().then(path).then(view))
+        if base in rebuilt:
+            source, back = rebuilt[base]
+            return converted(source, back.then(path).then(view))
         return value if view.is_identity else converted(base, path.then(view))
 
+    def sources(node: Node) -> list[Node]:
+        data = (value for value, view in zip(node.inputs, switched[node].shuffles, strict=False) if view)
+        return [producer for value in data if (producer := chain(value)[0].producer) and producer in switched]
+
+    for node in graphlib.TopologicalSorter({node: sources(node) for node in switched}).static_order():
+        rw.root, (views, emit, _) = node, switched[node]
+        inputs = [laid_out(value, view) if view else value for value, view in zip(node.inputs, views, strict=False)]
+        for old, new, view in zip(node.outputs, emit(rw, inputs), views[len(inputs) :], strict=False):
+            if view:
+                rebuilt[old] = _fitted(rw, new, view), view.inverse()
     replacements = {}
-    for node, crossing in switched.items():
-        for base, view in zip(node.outputs, crossing.shuffles[len(node.inputs) :], strict=True):
-            for value, _, reader, slot in readers(base) if view else ():
-                if reader not in switched or switched[reader].shuffles[slot] is None:
-                    replacements[value] = laid_out(value, Shuffle.identity(value.shape))
+    for base in rebuilt:
+        for value, _, reader, slot in readers(base):
+            if reader not in switched or switched[reader].shuffles[slot] is None:
+                replacements[value] = laid_out(value, Shuffle.identity(value.shape))
     return replacements
 
 

@@ -65,6 +65,8 @@ def moves_as_gather(node: Node, rw: Rewriter) -> Rewrite:
     if flat.size % width or (flat[::width] % width).any() or (np.diff(flat.reshape(-1, width)) != 1).any():
         return Refusal("the rows do not stay whole")
     rows = flat[::width] // width
+    if np.array_equal(flat, origins[source].reshape(-1)):
+        return {result: reshaped(rw, source, *target)}
     table = reshaped(rw, source, np.prod(shape).item() // width, width)
     indices = rw.constant(rows.reshape(target[:-1]) if target[-1] == width else rows)
     return {result: reshaped(rw, rw.op("Gather", table, indices), *target)}
