@@ -27,6 +27,7 @@ PASSES: dict[str, Entry] = {
     "dedupe": Entry("Store equal weights once"),
     "cse": Entry("Compute equal results once"),
     "dce": Entry("Remove nodes and weights that nothing reads"),
+    "annotate": Entry("Drop stored shapes that are not true, and store those that Convs need to fuse"),
     # Legalization for TensorRT
     "trt-branches": Entry("For TensorRT: give an If's branches one rank, and unroll short recurrences in them"),
     "trt-masks": Entry("For TensorRT: turn masked assignment through NonZero into Where"),
@@ -50,6 +51,7 @@ PASSES: dict[str, Entry] = {
     # Linear operators
     "affine": Entry("Fold scales, shifts, BatchNorm and zero padding into the contraction beside them"),
     "contractions": Entry("Merge contractions, and move pointwise ones above Resize or below pooling", True, False),
+    "join-products": Entry("Turn a sum of two products into one product of their joined inputs", True),
     "lookups": Entry("Turn a one-hot product into a Gather, and do elementwise work on its table"),
     "attention-bias": Entry("Drop the bias that Softmax cancels, and move the values' into the next projection"),
     "norm-bias": Entry("Absorb the biases of a LayerNorm's projections into their weights", True),

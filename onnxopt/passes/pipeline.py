@@ -11,6 +11,7 @@ from onnxopt.graph import Model
 from onnxopt.passes import chunks, linear, shuffles, spellings
 from onnxopt.passes.catalog import PASSES, TARGETS
 from onnxopt.passes.cleanup import CLEANUP_PASSES
+from onnxopt.passes.cleanup.annotations import ANNOTATE
 from onnxopt.passes.engine import Engine, Outcome
 from onnxopt.passes.legalize import LEGALIZE_PASSES, QUANTIZED
 from onnxopt.passes.rules import Evaluator, Pass, Rewriter
@@ -23,7 +24,7 @@ LEGALIZE: tuple[Pass, ...] = LEGALIZE_PASSES
 """Exact rewrites of what TensorRT cannot build."""
 RAISE: tuple[Pass, ...] = (spellings.ACTIVATIONS, spellings.NORMS, spellings.NAN_GUARDS)
 """From the exporters' many spellings to one composite operator each."""
-ROLL_UP: tuple[Pass, ...] = (spellings.RECURRENCES,)
+ROLL_UP: tuple[Pass, ...] = (spellings.RECURRENCES, linear.JOIN_PRODUCTS)
 """Judged, and early, because the other rules would take the cells apart."""
 FOLD: tuple[Pass, ...] = (
     *(linear.AFFINE, linear.CONTRACTIONS, linear.LOOKUPS, linear.ATTENTION_BIAS, linear.NORM_BIAS),
@@ -106,6 +107,6 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
         if passes:
             report(title)
             engine.run(passes, upkeep)
-    engine.run([replace(p, rules=()) for p in cleanup if p.bulk])
+    engine.run([replace(p, rules=()) for p in (*cleanup, *selected([ANNOTATE])) if p.bulk])
     engine.outcome.warnings += rw.warnings
     return engine.outcome

@@ -99,6 +99,12 @@ def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], size
     if node.op == "Split" and _is_cut_from_weights(node, operands[0][1]):
         return 0, State(Place.MEMORY, view_strides(node, operands[0][1].strides))
     is_pointwise = work.kind is Kind.POINTWISE
+    if (
+        is_pointwise
+        and any(state.place is Place.EPILOGUE for _, state in operands)
+        and any(map(_is_chunk, node.inputs))
+    ):
+        return _kernel(traffic), State(Place.EPILOGUE)  # a matrix kernel reads a chunk only once it is copied out
     hosts = [Place.GENERATED]
     if is_pointwise:
         hosts = [Place.PROBABILITIES, Place.SCORES, Place.GENERATED, Place.EPILOGUE]
@@ -115,6 +121,11 @@ def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], size
                 return (traffic - saved + traffic * _FUSED_SHARE) / _BYTES_PER_NS, result
     spoils = is_pointwise and any(state.origin is Origin.SIBLING for _, state in operands)
     return _kernel(traffic * (1 + _FUSED_SHARE)), State(Place.GENERATED, None, Origin.SPOILED if spoils else Origin.ANY)
+
+
+def _is_chunk(value: Value) -> bool:
+    view = value.made_by("Reshape", "Squeeze")
+    return bool((view.inputs[0] if view else value).made_by("Split"))
 
 
 def _is_cut_from_weights(split: Node, source: State) -> bool:
@@ -145,6 +156,10 @@ def _matrix(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: 
         return _of_activations(node, time, operands, sizes)
     if source.strides is not None and 1 not in source.strides[-2:]:
         time += _kernel(2 * work.read)
+    if _is_chunk(node.input(2)):
+        time += _kernel(2 * work.written)
+    if _is_chunk(x) and not x.made_by("Split") and (steps := len(node.inputs[1].uses)) > 1:
+        return time - (_KERNEL_NS + work.weights / _BYTES_PER_NS) * (1 - 1 / steps), STORED  # TensorRT batches these
     siblings = 1
     if node.op != "Einsum" and x is node.inputs[0] and len(x.uses) <= MOST_SIBLINGS:
         siblings = sum(reader.op in ("MatMul", "Gemm") and reader.inputs[1].const is not None for reader, _ in x.uses)

@@ -11,35 +11,15 @@ from onnx import TensorProto
 
 from onnxopt.analysis.blockers import enclosing
 from onnxopt.graph import ABSENT, Array, Node, Tensor, Value
-from onnxopt.ops import axis_of, split_sizes
 from onnxopt.ops.parameters import numbers
+from onnxopt.passes.linear.sums import Columns, ProductSum, product_sum
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import reshaped
 from onnxopt.passes.spellings.polynomials import expand, matches, variables
 
-_DEPTH = 8
-
-
-class _Columns(NamedTuple):
-    """Some columns of a constant matrix, or of a bias."""
-
-    constant: Value
-    is_transposed: bool
-    start: int
-
-    def of(self, array: Array, width: int) -> Array:
-        return (array.T if self.is_transposed else array)[..., self.start : self.start + width]
-
-
-class _Affine(NamedTuple):
-    """The sum of x @ W over some values x, and of biases."""
-
-    products: tuple[tuple[Value, _Columns], ...]
-    biases: tuple[_Columns, ...]
-
 
 class _Cell(NamedTuple):
-    gates: tuple[_Affine, ...]
+    gates: tuple[ProductSum, ...]
     """In the operator's order. A GRU's candidate is two: the part outside the reset gate, and the part within."""
     states: tuple[Value, ...]
     """What it takes over from the step before, besides the hidden state that its gates read."""
@@ -51,35 +31,9 @@ class _Cell(NamedTuple):
         return [(Counter(columns for _, columns in gate.products), Counter(gate.biases)) for gate in self.gates]
 
 
-def _affine(value: Value, start: int = 0, depth: int = _DEPTH) -> _Affine | None:
-    """Columns of a matrix from `start` on, as an affine function."""
-    node = value.producer
-    if value.const:
-        return _Affine((), (_Columns(value, False, start),)) if value.shape[:-1] in ((), (1,)) and value.rank else None
-    if not node or not depth or value.rank != 2:
-        return None
-    if node.op == "Split" and axis_of(node) == 1:
-        offset = sum(numbers(split_sizes(node))[: node.outputs.index(value)])
-        return _affine(node.inputs[0], start + offset, depth - 1)
-    if node.op in ("MatMul", "Gemm") and node.inputs[1].const and node.inputs[1].rank == 2:
-        if node.attrs.get("transA") or node.attrs.get("alpha", 1) != 1 or node.attrs.get("beta", 1) not in (0, 1):
-            return None
-        own = ((node.inputs[0], _Columns(node.inputs[1], bool(node.attrs.get("transB")), start)),)
-        addends = node.inputs[2:] if node.attrs.get("beta", 1) else []
-    elif node.op in ("Add", "Sum"):
-        own, addends = (), node.inputs  # type: ignore[assignment]
-    else:
-        return None
-    parts = [_affine(v, start, depth - 1) if v.shape[-1:] == value.shape[-1:] else None for v in addends if v]
-    known = [part for part in parts if part]
-    if len(known) < len(parts):
-        return None
-    return _Affine(own + sum((part.products for part in known), ()), sum((part.biases for part in known), ()))
-
-
-def _gate(value: Value, op: str) -> _Affine | None:
+def _gate(value: Value, op: str) -> ProductSum | None:
     node = value.made_by(op)
-    return _affine(node.inputs[0]) if node else None
+    return product_sum(node.inputs[0]) if node else None
 
 
 def _factors(value: Value, op: str) -> tuple[Value, Value] | None:
@@ -118,7 +72,7 @@ def _gru_cell(h: Value) -> _Cell | None:
         return None
     for outside, reset in (total.inputs, total.inputs[::-1]):
         if inside := _factors(reset, "Sigmoid"):
-            gates = [_gate(z, "Sigmoid"), _gate(inside[0], "Sigmoid"), _affine(outside), _affine(inside[1])]
+            gates = [_gate(z, "Sigmoid"), _gate(inside[0], "Sigmoid"), product_sum(outside), product_sum(inside[1])]
             if all(gates) and gates[3] and [x for x, _ in gates[3].products] == [previous]:
                 return _Cell(tuple(filter(None, gates)), (), (h,))
     return None
@@ -175,7 +129,7 @@ def _roll_up(node: Node, rw: Rewriter, op: str, read: Callable[[Value], _Cell | 
     if _depends_on(inputs, [result for step in steps for result in step.results]):
         return Refusal("an input depends on an earlier step")
 
-    def stacked(shape: tuple[int, ...], blocks: Sequence[Sequence[_Columns]]) -> Value:
+    def stacked(shape: tuple[int, ...], blocks: Sequence[Sequence[Columns]]) -> Value:
         """[1, gates * width, ...] from the sum of some columns for each gate."""
         constants = list(dict.fromkeys(columns.constant for block in blocks for columns in block))
 
@@ -191,7 +145,7 @@ def _roll_up(node: Node, rw: Rewriter, op: str, read: Callable[[Value], _Cell | 
 
     gates = steps[0].gates
     w, r = ([[c for x, c in gate.products if x is source] for gate in gates] for source in (inputs[0], hidden[0]))
-    biases: list[Sequence[_Columns]] = [*(gate.biases for gate in gates), (), (), (), ()]
+    biases: list[Sequence[Columns]] = [*(gate.biases for gate in gates), (), (), (), ()]
     if op == "GRU":
         if r[2]:
             return Refusal("the candidate reads the state outside the reset gate")
