@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import json
 import operator
 import os
@@ -14,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from onnxopt.errors import InputError
-from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.runner import Feed, Outputs, Runner
 
 FORMAT = 1
@@ -155,7 +153,6 @@ class ChainRunner(Runner):
         self._stack.close()
 
 
-def replay_chain(path: Path, given: Sequence[Feed], custom_op_libs: Sequence[Path] = ()) -> list[Outputs]:
-    """A chain's outputs on each feed, with every piece in ONNX Runtime on the CPU."""
-    with ChainRunner(path, functools.partial(OrtRunner, optimize=False, custom_op_libs=custom_op_libs)) as runner:
-        return [runner.run(feed) for feed in given]
+def open_runner(path: Path, load_model: Load) -> Runner:
+    """The runner of a model, or of a chain with no engines in use."""
+    return ChainRunner(path, load_model) if is_chain(path) else load_model(path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import time
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from onnxopt.errors import InputError
 from onnxopt.runtime import feeds
+from onnxopt.runtime.chain import open_runner
 from onnxopt.runtime.comparison import Tolerance, compare_outputs
 from onnxopt.runtime.isolation import Child, notify
 from onnxopt.runtime.ort import OrtRunner
@@ -100,9 +102,9 @@ def _search(
 
 
 def replay(model: Path, given: Sequence[Feed], optimize: bool, custom_op_libs: Sequence[Path] = ()) -> list[Outputs]:
-    """A model's outputs on each feed."""
+    """A model's or a chain's outputs on each feed."""
     results = []
-    with OrtRunner(model, optimize=optimize, custom_op_libs=custom_op_libs) as runner:
+    with open_runner(model, functools.partial(OrtRunner, optimize=optimize, custom_op_libs=custom_op_libs)) as runner:
         for feed in given:
             notify(f"Verifying, with the runtime's optimizations {'on' if optimize else 'off'}")
             results.append(runner.run(feed))

@@ -65,12 +65,7 @@ def prepare(
     load_model = functools.partial(ort.OrtRunner, threads=threads, cuda=cuda, custom_op_libs=libraries)
     load_engine = functools.partial(EngineRunner, cuda_graph=settings.cuda_graph, plugins=settings.engine.plugins)
     if backend != "tensorrt":
-        is_chain = chain.is_chain(model)
-        return Prepared(
-            functools.partial(chain.ChainRunner, model, load_model)
-            if is_chain
-            else functools.partial(load_model, model)
-        )
+        return Prepared(functools.partial(chain.open_runner, model, load_model))
     if chain.is_chain(model):  # it brings its own engines
         kernels = sum(link.kernels or 0 for link in chain.read_manifest(model).pieces)
         return Prepared(functools.partial(chain.ChainRunner, model, load_model, load_engine), kernels=kernels or None)

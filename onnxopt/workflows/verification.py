@@ -53,7 +53,7 @@ class Verifier:
             return Verification(f"the original cannot be run: {str(recording).rstrip('.')}.")
         rows = [row for optimize in (False, True) for row in self._compare(model, recording, optimize, tolerance)]
         outputs = tuple(worst(list(column)) for column in zip(*rows, strict=True))
-        return Verification(doubt(recording, outputs), tuple(case.sizes for case in recording.cases), outputs)
+        return Verification(_doubt(recording, outputs), tuple(case.sizes for case in recording.cases), outputs)
 
     def _compare(
         self, model: Path, recording: Recording, optimize: bool, tolerance: Tolerance
@@ -110,7 +110,7 @@ def _first_wrong(rows: list[list[Difference]]) -> Difference | None:
     return next((difference for row in rows for difference in row if not difference.agrees), None)
 
 
-def doubt(recording: Recording, outputs: tuple[Difference, ...]) -> str:
+def _doubt(recording: Recording, outputs: tuple[Difference, ...]) -> str:
     """Why agreement proves nothing here, if so."""
     if recording.unstable:
         return f"the original differs from itself on the same input, in {recording.unstable[0]!r}."

@@ -8,7 +8,8 @@ import onnxopt
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.cli import main
 from onnxopt.graph import from_proto
-from onnxopt.runtime.chain import read_manifest, replay_chain
+from onnxopt.runtime.chain import read_manifest
+from onnxopt.runtime.recording import replay
 from onnxopt.workflows.partition.plan import plan
 from tests.support import parse, session
 from tests.tensorrt_support import needs_gpu, needs_rtx, saved
@@ -67,7 +68,7 @@ def test_a_size_that_depends_on_data_is_cut_out(chain):
 
 def test_the_chain_computes_the_model(chain):
     feed = {"x": np.random.default_rng(1).standard_normal((3, 8)).astype("f")}
-    (outputs,) = replay_chain(chain.manifest, [feed])
+    (outputs,) = replay(chain.manifest, [feed], optimize=False)
     for actual, expected in zip(outputs.values(), session(parse(STRETCH)).run(None, feed), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-5)
 

@@ -15,12 +15,12 @@ from onnxopt.analysis.shapes import Shapes
 from onnxopt.errors import InputError, OnnxoptError
 from onnxopt.graph import Model, Node, load
 from onnxopt.runtime import feeds
-from onnxopt.runtime.chain import MANIFEST, Link, Manifest, models_of, read_manifest, replay_chain
-from onnxopt.runtime.comparison import Tolerance, compare_outputs, worst
+from onnxopt.runtime.chain import MANIFEST, Link, Manifest, models_of, read_manifest
+from onnxopt.runtime.comparison import Tolerance
 from onnxopt.runtime.feed_files import Inputs, load_feeds
 from onnxopt.runtime.interface import input_specs, precision_of
 from onnxopt.runtime.isolation import Child, Progress
-from onnxopt.runtime.recording import Recipe, Recording, ort_child, record
+from onnxopt.runtime.recording import Recipe, Recording, ort_child
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.sizes import unknown_name
 from onnxopt.runtime.tensorrt import profiles
@@ -30,7 +30,7 @@ from onnxopt.workflows import optimize as optimizing
 from onnxopt.workflows.build import BuildResult, StrPath, build_file, refuse_overwriting, unasked_sizes
 from onnxopt.workflows.partition import pieces
 from onnxopt.workflows.partition.plan import Cut, plan
-from onnxopt.workflows.verification import Verification, doubt
+from onnxopt.workflows.verification import MismatchError, Verification, Verifier
 
 MIN_SIZE = 5
 _MAX_RETRIES = 8
@@ -142,17 +142,6 @@ def _examples(recording: Recording, recipe: Recipe, ranges: profiles.Ranges) -> 
     return [first.feed, *recipe.given, *(feeds.generate(recipe.specs, s, 0, first.feed) for s in ends)]
 
 
-def _verify(
-    folder: Path, recording: Recording, tolerance: Tolerance, libs: Sequence[Path], child: Child
-) -> Verification:
-    actual = child.call(replay_chain, folder, [case.feed for case in recording.cases], libs)
-    rows = [compare_outputs(case.outputs, got, tolerance) for case, got in zip(recording.cases, actual, strict=True)]
-    outputs = () if recording.unstable else tuple(worst(list(column)) for column in zip(*rows, strict=True))
-    if wrong := next((difference for difference in outputs if not difference.agrees), None):
-        raise OnnxoptError(f"The chain's output {wrong.output!r} differs: {wrong.problem}. Try --no-optimize.")
-    return Verification(doubt(recording, outputs), tuple(case.sizes for case in recording.cases), outputs)
-
-
 def _files(folder: Path) -> set[Path]:
     manifest, models = read_manifest(folder), models_of(folder)
     data = (file for model in models if model.is_file() for file in load(model).data_files)
@@ -205,15 +194,15 @@ def partition(
     ranges = profiles.read_ranges(specs, (min_shapes, shapes, max_shapes), dims)
     recipe, edition = Recipe(specs, load_feeds(inputs, specs), ranges.typical, True, libs), find_edition()
     with ort_child() as child, tempfile.TemporaryDirectory(prefix=".onnxopt-", dir=folder.parent) as scratch:
-        try:
-            recording = child.call(record, path, recipe, progress=progress)
-        except RunError as error:
-            raise InputError(f"Cannot run {path}: {error}\nGive real --inputs, or sizes with --shape.") from error
+        verifier = Verifier(child, path, recipe, progress)
+        if isinstance(recording := verifier.recording, RunError):
+            raise InputError(f"Cannot run {path}: {recording}\nGive real --inputs, or sizes with --shape.")
         staged, source = Path(scratch), Path(scratch, "whole.onnx") if optimize else path
         if optimize:
-            sizes = recording.cases[0].sizes
-            done = optimizing.optimize(path, source, target="tensorrt", dims=sizes, verify=False, progress=progress)
-            warnings += done.warnings
+            warnings += optimizing.optimize(
+                path, source, target="tensorrt", inputs=[case.feed for case in recording.cases], rtol=rtol, atol=atol,
+                verify=not recording.unstable, custom_op_libs=libs, progress=progress,
+            ).warnings  # fmt: skip
         Shapes(whole := load(source))
         blockers = [*find_blockers(whole, rtx=edition.rtx), *_excluded(whole, exclude)]
         if engine_options and engine_options.plugins:
@@ -228,8 +217,10 @@ def partition(
         manifest = Manifest(origin, recording.cases[0].sizes, [spec.name for spec in specs], outputs, links)
         try:
             (staged / MANIFEST).write_bytes(manifest.to_json())
-            verification = _verify(staged, recording, Tolerance(rtol, atol, precision_of(original)), libs, child)
+            verification = verifier.check(staged, Tolerance(rtol, atol, precision_of(original)))
             _publish(staged, folder, original)
+        except MismatchError as error:
+            raise OnnxoptError(f"The chain was not saved, because {error}. Try --no-optimize.") from error
         except OSError as error:
             raise InputError(f"Cannot write {folder}: {error.strerror}. Choose another place.") from error
     warnings += unasked_sizes(recipe, recording.cases[0].sizes)
