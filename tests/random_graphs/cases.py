@@ -1,0 +1,74 @@
+"""From a seed to a model, its feeds and the options to optimize it with."""
+
+from typing import NamedTuple
+
+import onnx
+from onnx import helper, numpy_helper
+
+from onnxopt.passes.catalog import PASSES
+from tests.random_graphs import motifs
+from tests.random_graphs.draft import BATCH, LENGTH, STRETCHED, WIDTH, Draft, in_runs, is_static
+from tests.support import nodes
+
+OPTIONAL = [name for name, entry in PASSES.items() if entry.optional]
+
+
+class Case(NamedTuple):
+    model: onnx.ModelProto
+    feeds: list[dict]
+
+
+def symbol(dim):
+    """A name that says a dynamic dimension's size in each run."""
+    return dim if is_static(dim) else "n" + "_".join(map(str, in_runs(dim)))
+
+
+def pruned(case):
+    """The case without what no output needs."""
+    graph = case.model.graph
+    needed, kept = {value.name for value in graph.output}, []
+    for node in reversed(graph.node):
+        if needed.intersection(node.output):
+            kept.append(node)
+            needed.update(name for inner in nodes(onnx.GraphProto(node=[node])) for name in inner.input)
+    inputs, weights = ([x for x in field if x.name in needed] for field in (graph.input, graph.initializer))
+    graph = helper.make_graph(kept[::-1], "random", inputs, graph.output, weights)
+    model = helper.make_model(graph, ir_version=case.model.ir_version, opset_imports=case.model.opset_import)
+    return Case(model, [{x.name: feed[x.name] for x in inputs} for feed in case.feeds])
+
+
+def generate(seed):
+    d = Draft(seed)
+    x, ends = d.input(d.dims(0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5)), []
+    for _ in range(d.choice([1, 2, 2, 3, 3, 4])):
+        if d.chance(0.2) and (earlier := [y for y in d.visible() if y.dtype == d.dtype]):
+            ends.append(x)
+            x = d.choice(earlier)
+        x = motifs.grown(d, x, 1)
+    shared = d.sample(d.visible(), min(len(d.visible()), d.choice([0, 0, 0, 1, 2])))
+    outputs = [y for y in dict.fromkeys([x, *ends, *shared]) if y not in d.inputs] or [d.op("Identity", x)]
+    graph = helper.make_graph(
+        d.scopes[0].nodes,
+        "random",
+        [x.info([None if not is_static(n) and d.chance(0.05) else symbol(n) for n in x.shape]) for x in d.inputs],
+        [y.info([None] * y.rank) for y in outputs],
+        [numpy_helper.from_array(array, name) for name, array in d.weights.items()],
+    )
+    opsets = [helper.make_opsetid("", d.opset)]
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=max(helper.find_min_ir_version_for(opsets), 4))
+    return pruned(Case(model, d.feeds))
+
+
+def example_sizes(rng):
+    """Sizes to plan for. Large ones make rewrites pay that tiny tensors would not."""
+    return {symbol(dim): rng.choice([1, 16, 300, 100_000]) for dim in (BATCH, LENGTH, WIDTH, STRETCHED)}
+
+
+def options(rng):
+    """Passes forced, skipped or selected."""
+    kind = rng.random()
+    if kind < 0.6:
+        return {"force": tuple(rng.sample(OPTIONAL, rng.choice([1, 4, len(OPTIONAL)])))}
+    if kind < 0.8:
+        return {"skip": tuple(rng.sample(list(PASSES), rng.choice([1, 3, 8])))}
+    return {"passes": tuple(rng.sample(list(PASSES), rng.choice([2, 8, 16])))}

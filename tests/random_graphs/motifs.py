@@ -1,0 +1,375 @@
+"""Steps that write what a rule looks for, in varied forms. `Draft.near` and the draft's sloppiness make near misses."""
+
+import functools
+import math
+
+import numpy as np
+from onnx import helper
+
+from tests.random_graphs import operators as ops
+from tests.random_graphs.draft import BATCH, is_static, require
+from tests.random_graphs.operators import operand, reshaped, source, transposed
+
+
+def maybe(d, x, *steps, chance=0.4):
+    return (d.attempt(d.choice(steps), x) or x) if d.chance(chance) else x
+
+
+def rows(d, x):
+    """x if it has a fixed number of channels last, or else another value that does."""
+    fits = x.rank and is_static(x.shape[-1]) and x.dtype.kind == "f"
+    return x if fits else source(d, (*d.dims(1, 1, 2, 3), d.choice([2, 4, 6])))
+
+
+def image(d, x):
+    fits = 3 <= x.rank <= 4 and is_static(x.shape[1])
+    return x if fits else source(d, (d.dim(), d.choice([1, 2, 4, 16]), *d.dims(1, 2, 2)))
+
+
+def dense(d, x, filters=None, weight=None):
+    filters = filters or d.choice([1, 2, 3, 4, 6, 8])
+    weight = weight or d.weight((x.shape[-1], filters), x.dtype, fan=x.shape[-1])
+    bias = d.weight((1,) * d.chance(0.15) + (filters,), x.dtype) if d.chance(0.7) or d.opset < 11 else None
+    if x.rank == 2 and d.chance(0.5):
+        flipped = d.chance(0.5)
+        weight = transposed(d, weight, 1, 0) if flipped else weight
+        return d.op("Gemm", x, weight, bias, transB=int(flipped), alpha=d.near(None, 0.5), beta=d.near(None, 0.5, 0.0))
+    return x @ weight + bias if bias else x @ weight
+
+
+def project(d, x):
+    is_conv = 3 <= x.rank <= 4 and is_static(x.shape[1]) and d.chance(0.6)
+    return ops.conv(d, x) if is_conv else dense(d, rows(d, x))
+
+
+def sandwich(d, x):
+    """Operators between a shuffle and its inverse."""
+    require(x.rank > 1)
+    perm, kind = d.sample(range(x.rank), x.rank), d.random()
+    y = inner = transposed(d, x, *perm) if kind < 0.75 else x
+    y = middle = reshaped(d, y, *ops.regrouped(d, y.shape)) if kind > 0.5 else y
+    for _ in range(d.choice([1, 1, 2, 3])):
+        y = ops.any_operator(d, y)
+    if middle is not inner and math.prod(y.shape) == math.prod(middle.shape):
+        y = reshaped(d, y, *inner.shape)
+    if y.rank == x.rank and inner is not x:
+        return transposed(d, y, *np.argsort(perm).tolist())
+    return ops.shuffle(d, y)
+
+
+def channels_last(d, x):
+    """A block of LayerNorm and linear layers between convolutions."""
+    x = ops.conv(d, image(d, x))
+    y = transposed(d, x, 0, *range(2, x.rank), 1)
+    y = reshaped(d, y, y.shape[0], math.prod(y.shape[1:-1]), y.shape[-1]) if d.chance(0.3) else y
+    y = dense(d, maybe(d, maybe(d, y, layer_norm, chance=0.6), dense, activation))
+    y = reshaped(d, y, x.shape[0], *x.shape[2:], y.shape[-1]) if y.rank != x.rank else y
+    return maybe(d, transposed(d, y, 0, x.rank - 1, *range(1, x.rank - 1)), ops.conv, chance=0.7)
+
+
+def affine(d, x):
+    channel = d.choice([1, x.rank - 1, d.randint(0, x.rank)])
+    for _ in range(d.choice([1, 1, 2, 3])):
+        shape = [dim if axis == channel and is_static(dim) else 1 for axis, dim in enumerate(x.shape)]
+        c = d.weight(d.choice([shape, shape[channel:], shape[channel:], ()]), x.dtype, positive=d.chance(0.5))
+        divided = d.weights[c.name].min() >= 1 and d.chance(0.4)
+        x = d.op("Neg", x) if d.chance(0.05) else x / c if divided else d.op(*binary_with(d, x, c))
+    return x
+
+
+def binary_with(d, x, c):
+    return d.choice(["Add", "Add", "Sub", "Mul", "Mul"]), *d.sample([x, c], 2)
+
+
+def scaled_projection(d, x):
+    between = (ops.shuffle, ops.shuffle, ops.unary, ops.pool, ops.reduce, ops.resize, ops.slice_, ops.scan, ops.pad)
+    x = maybe(d, maybe(d, d.choice([rows, image])(d, x), affine, ops.normalize, chance=0.6), *between)
+    y = maybe(d, maybe(d, project(d, x), *between), affine, affine, ops.normalize, chance=0.8)
+    return maybe(d, y, project, chance=0.3)
+
+
+def padded_conv(d, x):
+    x = image(d, x)
+    pads = [d.near(0, 1) if axis < 2 else d.near(d.randint(0, 2), -1) for _ in range(2) for axis in range(x.rank)]
+    return ops.conv(d, d.op("Pad", x, pads=pads, mode=d.near("constant", "edge"), value=d.near(None, 1.0)))
+
+
+def contractions(d, x):
+    """Projections in a row, or beside an operator that averages."""
+    averaging = (ops.pool, ops.resize, ops.reduce, ops.slice_, ops.gather, ops.shuffle, ops.tile)
+    y = maybe(d, d.choice([rows, image])(d, x), project, chance=0.7)
+    return maybe(d, maybe(d, y, *averaging, chance=0.7), project, chance=0.8)
+
+
+def pyramid(d, x):
+    x = image(d, x)
+    large = ops.resize(d, x, list(range(2, x.rank)))
+    other = source(d, ops.replaced(large.shape, 1, d.choice([1, 2, 4])))
+    joined = d.op("Concat", *d.sample([large, other], 2), axis=1)
+    return ops.conv(d, joined, kernel_shape=[1] * (x.rank - 2))
+
+
+def joined(d, parts, axis):
+    """Some parts brought together again."""
+    if d.chance(0.3):
+        return d.choice(parts)
+    if d.chance(0.5) and len({part.shape for part in parts}) == 1:
+        return functools.reduce(lambda a, b: d.op(d.choice(["Add", "Mul"]), a, b), parts)
+    start = d.randrange(len(parts)) * d.chance(0.5)
+    chosen = parts[start:] + parts[: start * d.chance(0.5)] + [d.choice(parts)] * d.chance(0.2)
+    return d.op("Concat", *chosen, axis=axis if d.chance(0.85) else ops.any_axis(d, parts[0]))
+
+
+def alike(d, step, values):
+    """One step, with the same random choices, on each value."""
+    state, results = d.getstate(), []
+    for value in values:
+        d.setstate(state)
+        results.append(d.attempt(step, value) or value)
+    return results
+
+
+def chunked(d, x):
+    for _ in range(d.randint(0, 3)):
+        x = maybe(d, x, ops.binary, ops.binary, ops.unary, ops.where, ops.concat, project, activation, chance=1)
+    x = maybe(d, x, ops.shuffle, chance=0.25)
+    axis = d.choice([ops.any_axis(d, x), x.rank - 1, min(1, x.rank - 1)])
+    parts = ops.chunks(d, x, axis)
+    if d.chance(0.2):
+        parts[:1] = d.attempt(ops.chunks, parts[0], axis) or parts[:1]
+    if d.chance(0.5):
+        shared = d.weight(d.choice([(), (1,) * x.rank, x.shape[-1:] * is_static(x.shape[-1])]), x.dtype)
+        parts = alike(d, d.choice([ops.unary, ops.shuffle, lambda d, part: d.op(*binary_with(d, part, shared))]), parts)
+    return d.attempt(joined, parts, axis) or parts[0]
+
+
+def recut(d, x):
+    axis = ops.any_axis(d, x)
+    parts = [x, *(operand(d, ops.replaced(x.shape, axis, d.choice([1, 2, x.shape[axis]])), x.dtype) for _ in range(2))]
+    if d.chance(0.4):
+        parts[1:] = [d.op("Concat", *parts[1:], axis=axis)]
+    return joined(d, ops.chunks(d, d.op("Concat", *parts, axis=axis), axis), axis)
+
+
+def siblings(d, x):
+    if d.chance(0.4):
+        window, axis = ops.conv_window(d, x := image(d, x)), 1
+        parts = [ops.conv(d, x, **d.near(window, {})) for _ in range(d.randint(2, 3))]
+    else:
+        x, filters = rows(d, x), d.choice([None, 4])
+        parts, axis = [dense(d, x, filters) for _ in range(d.randint(2, 3))], x.rank - 1
+    parts = alike(d, d.choice([ops.unary, ops.shuffle, affine]), parts) if d.chance(0.6) else parts
+    return d.attempt(joined, parts, axis) or parts[0]
+
+
+def steps_of(d, count, batch, features):
+    """The inputs of each step of a recurrence."""
+    if d.chance(0.3):
+        return [d.input((batch, features)) for _ in range(count)]
+    axis = d.randint(0, 1)
+    x = source(d, (batch, count, features) if axis else (count, batch, features))
+    if d.chance(0.5):
+        return [d.op("Gather", x, d.constant(step), axis=axis) for step in range(count)]
+    return [d.op("Squeeze", part, axes=[axis]) for part in ops.parts_of(d, x, axis, [1] * count)]
+
+
+def recurrence(d, _):
+    batch, features, width, kind = d.dim(), d.randint(1, 3), d.randint(1, 3), d.choice(["LSTM", "GRU", "RNN"])
+    count = {"LSTM": 4, "GRU": 3, "RNN": 1}[kind]
+    sizes = [(features, count * width), (d.near(width, features), count * width), (count * width,), (1, count * width)]
+    w, r, b, c = (d.weight(shape, d.dtype, fan=shape[0]) for shape in sizes)
+    h, state = (operand(d, (d.near(batch, 1), width), d.dtype) for _ in range(2))
+    order, is_gemm = d.sample(range(count), count), d.chance(0.4)
+
+    def gates(total):
+        parts = ops.parts_of(d, total, 1, [width] * count)
+        return [parts[at] for at in order]
+
+    for x in steps_of(d, d.choice([2, 2, 3]), batch, features):
+        outer, inner = (d.op("Gemm", *terms) if is_gemm else terms[0] @ terms[1] + terms[2] for terms in ((x, w, b), (h, r, c)))  # fmt: skip
+        if kind == "LSTM":
+            i, f, o, g = gates(outer + inner)
+            state = d.op("Sigmoid", f) * state + d.op("Sigmoid", i) * d.op("Tanh", g)
+            h = d.op("Sigmoid", o) * d.op("Tanh", state)
+        elif kind == "GRU":
+            (xz, xr, xn), (hz, hr, hn) = gates(outer), gates(inner)
+            z, n = d.op("Sigmoid", xz + hz), d.op("Tanh", xn + d.op("Sigmoid", xr + hr) * hn)
+            h = (1 - z) * n + z * h if is_gemm else (h - n) * z + n
+        else:
+            h = d.op("Tanh", outer + inner)
+    return h
+
+
+def lookup(d, _):
+    classes, shape = d.randint(2, 4), d.dims(1, 2)
+    index = d.input(shape, np.int64, low=-classes - 1, high=classes + 2)
+    if d.chance(0.3):
+        index = d.input(shape, np.int64, low=0, high=classes)
+        y = d.op("Gather", d.weight((classes, *d.dims(0, 1)), d.dtype), index, axis=0)
+    elif d.chance(0.5):
+        require(d.dtype == np.float32 and d.opset >= 11)
+        values = d.constant(d.near([0, 1], [1, 0], [0, 2]), d.dtype)
+        y = dense(d, rows(d, d.op("OneHot", index, d.constant(classes), values, axis=d.near(-1, 0))))
+    else:
+        steps = d.constant(d.near(range(classes), range(1, classes + 1)))
+        hot = d.op("Equal", *d.sample([d.op("Unsqueeze", index, axes=[index.rank]), steps], 2))
+        y = dense(d, d.op("Cast", hot, to=helper.np_dtype_to_tensor_dtype(d.dtype)))
+    return maybe(d, y, ops.unary, ops.binary, affine, activation, chance=0.7)
+
+
+def attention(d, _):
+    batch, length, heads, depth = d.choice([1, 2, BATCH]), d.dim(), d.randint(1, 3), d.randint(1, 3)
+    x = maybe(d, source(d, (batch, length, heads * depth)), layer_norm, chance=0.5)
+    require(x.rank == 3)
+    width = heads * depth
+    if d.chance(0.3):
+        qkv = ops.parts_of(d, dense(d, x, 3 * width), 2, [width] * 3)
+    else:
+        qkv = [dense(d, x, width) for _ in range(3)]
+    require(all(part.shape == x.shape for part in qkv))
+    q, k, v = (reshaped(d, part, batch, length, heads, depth) for part in qkv)
+    scores = transposed(d, q, 0, 2, 1, 3) @ transposed(d, k, 0, 2, 3, 1)
+    scores = d.choice([lambda: scores * 0.5, lambda: scores / 2.0, lambda: scores])()
+    mask = d.choice([None, "causal", "bias", "where"])
+    if mask == "causal" and is_static(length):
+        scores += d.constant(np.triu(np.full((length, length), -np.inf), d.near(1, 0)), d.dtype)
+    elif mask == "bias":
+        scores += operand(d, ops.broadcastable(d, scores.shape), d.dtype)
+    elif mask == "where":
+        fill = d.constant(d.choice([-np.inf, -5.0]), d.dtype)
+        scores = d.op("Where", operand(d, ops.broadcastable(d, scores.shape), np.bool_), scores, fill)
+    p = d.op("Softmax", scores, axis=d.near(scores.rank - 1, 2))
+    if (mask == "where" or d.chance(0.3)) and d.dtype != np.float64:
+        p = d.op("Where", d.op("IsNaN", p), d.constant(0, d.dtype), p)
+    y = p @ transposed(d, v, 0, 2, 1, 3)
+    if y.shape != (batch, heads, length, depth):
+        return y
+    y = dense(d, reshaped(d, transposed(d, y, 0, 2, 1, 3), batch, length, width), width)
+    return maybe(d, y + x, layer_norm)
+
+
+def activation(d, x):
+    require(x.dtype in (np.float32, np.float16))
+    kind = d.choice(["gelu", "tanh", "silu", "hardswish"])
+    if kind == "silu":
+        return x * d.op("Sigmoid", x * 1.702 if d.chance(0.3) else x)
+    if kind == "hardswish":
+        if d.chance(0.5):
+            return x * d.op("HardSigmoid", x, alpha=d.near(1 / 6, 0.2))
+        return x * d.op("Clip", x + 3, min=d.near(0.0, -1.0), max=d.near(6.0, 5.0)) / 6
+    if kind == "gelu":
+        gate = d.op("Erf", x / math.sqrt(2) if d.chance(0.5) else x * math.sqrt(0.5))
+    else:
+        gate = d.op("Tanh", (x + (x**3 if d.chance(0.5) else x * x * x) * 0.044715) * math.sqrt(2 / math.pi))
+    return d.choice([lambda: x * (gate + 1) * 0.5, lambda: x * 0.5 * (gate + 1), lambda: x * (gate * 0.5 + 0.5)])()
+
+
+def statistic(d, op, x, axes):
+    """A reduction that broadcasts back, by keepdims or by a reshape."""
+    if d.chance(0.8):
+        return d.op(op, x, axes=[d.axis(axis, x.rank) for axis in axes], keepdims=d.near(1, 0))
+    return d.op("Unsqueeze", d.op(op, x, axes=axes, keepdims=0), axes=axes)
+
+
+def layer_norm(d, x):
+    require(x.dtype.kind == "f")
+    axes = [x.rank - 1] if x.rank and d.chance(0.7) else sorted(ops.some_axes(d, x))
+    shape = [dim if axis in axes else 1 for axis, dim in enumerate(x.shape)][axes[0] :]
+    if d.opset >= 17 and axes == [x.rank - 1] and d.chance(0.6):
+        return d.op("LayerNormalization", x, *(d.weight(shape, x.dtype) for _ in range(2)), epsilon=0.01)
+
+    def mean(value):
+        count = math.prod(shape)
+        if is_static(count) and d.chance(0.2):
+            return statistic(d, "ReduceSum", value, axes) / count
+        return statistic(d, "ReduceMean", value, d.near(axes, [0]))
+
+    def square(value):
+        return value * value if d.chance(0.5) else value**2
+
+    average = mean(x) if d.chance(0.7) else None
+    centered = x - average if average else x
+    variance = mean(square(x)) - square(average) if average and d.chance(0.2) else mean(square(centered))
+    root = d.op("Sqrt", variance + 0.01)
+    y = centered / root if d.chance(0.6) else centered * (d.op("Reciprocal", root) if d.chance(0.5) else 1 / root)
+    if is_static(*shape):
+        y = y * d.weight(shape, x.dtype) if d.chance(0.7) else y
+        y = y + d.weight(shape, x.dtype) if d.chance(0.5) else y
+    return y
+
+
+def residual(d, x):
+    x = x if x.rank == 3 else source(d, (*d.dims(2), 4))
+    return layer_norm(d, x + source(d, x.shape, x.dtype))
+
+
+def softmax(d, x):
+    axes = [ops.any_axis(d, x)]
+    if d.chance(0.4):
+        return ops.softmax(d, x + d.weight([d.choice([1, n]) if is_static(n) else 1 for n in x.shape], x.dtype))
+    power = d.op("Exp", x - statistic(d, "ReduceMax", x, d.near(axes, [0])))
+    return power / statistic(d, "ReduceSum", power, axes)
+
+
+def rolled(d, _):
+    """A roll and a partition into windows."""
+    x = source(d, (d.choice([1, 2]), 4, d.choice([2, 4]), d.choice([8, 8, 16, 4])))
+    for axis in d.sample([1, 2, d.near(1, 3)], d.randint(1, 2)):
+        x = d.op("Concat", ops.sliced(d, x, axis, 1, ops.END), ops.sliced(d, x, axis, 0, d.near(1, 2)), axis=axis)
+    return ops.shuffle(d, transposed(d, reshaped(d, x, x.shape[0], 2, -1, *x.shape[2:]), 0, 1, 3, 2, 4))
+
+
+def wide_conv(d, _):
+    require(d.dtype == np.float32)
+    kernel = d.choice([[3], [4], [5], [3, 3], [1, 3], [5, 1]])
+    x = source(d, (d.choice([1, BATCH]), 64, *(d.randint(5, 9) for _ in kernel)))
+    return ops.conv(d, x, 64, kernel_shape=kernel, pads=[d.randint(0, k // 2) for k in kernel * 2])
+
+
+def grown(d, x, count):
+    for _ in range(count):
+        step = d.choices(list(STEPS), list(STEPS.values()))[0]
+        x = d.attempt(step, x) or x
+    return x
+
+
+def body(scope, inputs, outputs):
+    declared = [[x.info([n if is_static(n) else None for n in x.shape]) for x in side] for side in (inputs, outputs)]
+    return helper.make_graph(scope.nodes, "body", *declared)
+
+
+def branch(d, x):
+    """An If whose branches have one structure and their own weights."""
+    require(len(d.scopes) < 3)
+    condition, state, graphs, results = operand(d, (), np.bool_), d.getstate(), [], []
+    for last in ("Identity", "Neg"):
+        d.setstate(state)
+        with d.subgraph() as scope:
+            results.append(d.op(last, grown(d, x, d.randint(1, 2))))
+        graphs.append(body(scope, [], results[-1:]))
+    require(len({(y.dtype, y.shape) for y in results}) == 1)
+    y = d.tensor(results[0].dtype, results[0].shape)
+    return d.add(helper.make_node("If", [condition.name], [y.name], then_branch=graphs[0], else_branch=graphs[1]), [y])[
+        0
+    ]
+
+
+def loop(d, x):
+    """Two trips, with a carried value and a scanned one."""
+    require(len(d.scopes) < 3 and d.opset >= 11)
+    trip, running, carried = d.tensor(np.int64, ()), d.tensor(np.bool_, ()), d.tensor(x.dtype, x.shape)
+    with d.subgraph() as scope:
+        y = d.op("Identity", grown(d, d.choice([carried, carried, x]), d.randint(1, 2)))
+        following = d.op("Neg", y if (y.dtype, y.shape) == (x.dtype, x.shape) else carried)
+        graph = body(scope, [trip, running, carried], [d.op("Identity", running), following, y])
+    results = [d.tensor(x.dtype, x.shape), d.tensor(y.dtype, (2, *y.shape))]
+    operands = [d.constant(2).name, d.constant(True, np.bool_).name, x.name]
+    return d.choice(d.add(helper.make_node("Loop", operands, [y.name for y in results], body=graph), results))
+
+
+STEPS = {
+    ops.shuffle: 14, ops.any_operator: 14, sandwich: 14, channels_last: 1.5, affine: 1, scaled_projection: 5,
+    padded_conv: 1, contractions: 5, pyramid: 1, chunked: 5, recut: 1, siblings: 2, recurrence: 1, lookup: 1,
+    attention: 1.2, activation: 1.5, layer_norm: 2, residual: 0.5, softmax: 1, rolled: 0.5, wide_conv: 0.2, branch: 1.5,
+    loop: 1,
+}  # fmt: skip

@@ -1,0 +1,180 @@
+"""What must hold of one optimized graph."""
+
+import contextlib
+import random
+import signal
+from collections import Counter
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from onnxopt.analysis.cost.ledger import _TIME, Ledger
+from onnxopt.analysis.shapes import Shapes
+from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.graph import from_proto, to_proto
+from onnxopt.passes.catalog import TARGETS
+from onnxopt.passes.pipeline import Plan, run
+from onnxopt.runtime.ort import evaluate
+from tests.random_graphs.cases import example_sizes, options
+from tests.support import session
+
+PATIENCE_SECONDS = 10
+WHIMS = 8
+
+
+class Fault(AssertionError):
+    def __init__(self, kind, detail=""):
+        super().__init__(f"{kind}: {detail}")
+        self.kind = kind
+
+
+class Unrunnable(Exception):
+    """ONNX Runtime cannot run the original, usually for want of a kernel."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    plan: Plan
+    whim: int | None = None
+    """Seeds a judge that accepts some rewrites whatever they cost, since each must be right even where it is slow."""
+
+    @property
+    def is_default(self):
+        return self.whim is None and self.plan == Plan(self.plan.target, sizes=self.plan.sizes)
+
+
+def trials(seed):
+    """One for each target: by default, with random options, and with a whimsical judge, in any order."""
+    rng = random.Random(seed)
+    sizes, (first, second, third) = example_sizes(rng), rng.sample(TARGETS, 3)
+    varied = Plan(second, sizes=sizes, **options(rng))
+    return Trial(Plan(first, sizes=sizes)), Trial(varied), Trial(Plan(third, sizes=sizes), seed)
+
+
+@contextlib.contextmanager
+def patience():
+    """Turn a hang into a fault. It counts CPU time, so a busy machine is no hang."""
+
+    def give_up(*_):
+        raise Fault("hang")
+
+    if not hasattr(signal, "setitimer"):
+        yield
+        return
+    previous = signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, PATIENCE_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, previous)
+
+
+def whimsical(seed):
+    rng, judge = random.Random(seed), Ledger.has_improved
+    whims = (rng.random() < 0.7 for _ in range(WHIMS))
+    return mock.patch.object(Ledger, "has_improved", lambda *arguments: judge(*arguments) | next(whims, False))
+
+
+def optimize(model, trial):
+    editable = from_proto(model)
+    with patience(), contextlib.nullcontext() if trial.whim is None else whimsical(trial.whim):
+        outcome = run(editable, trial.plan, evaluate)
+    return to_proto(editable), outcome.rewrites
+
+
+def time_of(model, plan):
+    """The cost model's estimate for the target."""
+    editable = from_proto(model)
+    Shapes(editable)
+    return _TIME[plan.target](Ledger(editable, plan.target, ExampleSizes(editable, plan.sizes)).total)
+
+
+def outputs(model, feeds):
+    runner = session(model)
+    return [runner.run(None, feed) for feed in feeds]
+
+
+def jitter(array, rng):
+    if array.dtype.kind != "f":
+        return array
+    noise = rng.standard_normal(array.shape) * 4 * max(np.finfo(array.dtype).eps, 1e-7)
+    return np.asarray(array * (1 + noise), array.dtype)
+
+
+def distance(a, b):
+    """The largest difference. Equal infinities and NaNs have none."""
+    with np.errstate(all="ignore"):
+        gaps = np.abs(a.astype(np.float64) - b.astype(np.float64))
+    return np.where((a == b) | ((a != a) & (b != b)), 0, np.nan_to_num(gaps, nan=np.inf)).max(initial=0)
+
+
+@dataclass
+class Examination:
+    """One case, and the original's outputs."""
+
+    case: object
+    fired: Counter = field(default_factory=Counter)
+
+    def __post_init__(self):
+        try:
+            onnx.checker.check_model(self.case.model, full_check=True)
+            self.expected = outputs(*self.case)
+        except Exception as cause:
+            raise Unrunnable(str(cause)) from cause
+        is_half = any(x.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for x in self.case.model.graph.input)
+        is_half = is_half or any(y.dtype == np.float16 for y in self.expected[0])
+        self.tolerance, self._right = 2e-2 if is_half else 1e-4, {self.case.model.SerializeToString()}
+
+    def examine(self, trial):
+        result, rewrites = optimize(self.case.model, trial)
+        self.fired.update(rewrites.keys())
+        self.require_right(result)
+        if trial.is_default:
+            self.require_settled(result, trial)
+
+    def require_right(self, result):
+        if (content := result.SerializeToString()) in self._right:
+            return
+        try:
+            onnx.checker.check_model(content, full_check=True)
+            actual = outputs(result, self.case.feeds)
+        except Exception as cause:
+            raise Fault("invalid", cause) from cause
+        for index, (expected_run, actual_run) in enumerate(zip(self.expected, actual, strict=True)):
+            for slot, (a, b) in enumerate(zip(expected_run, actual_run, strict=True)):
+                if (a.dtype, a.shape) != (b.dtype, b.shape):
+                    raise Fault("wrong", f"output {slot} is {b.dtype}{b.shape} for {a.dtype}{a.shape}")
+                gap = 0 if np.array_equal(a, b) else distance(a, b)
+                allowed = gap and self.tolerance * float(np.abs(a[np.isfinite(a)]).max(initial=1))
+                if gap > allowed and gap > 4 * self.sensitivity(index, slot):
+                    raise Fault("wrong", f"output {slot} is off by {gap:.3g} in run {index}")
+        self._right.add(content)
+
+    def sensitivity(self, index, slot):
+        """How far an output of the original moves when its inputs and weights move in their last bits."""
+        rng, worst = np.random.default_rng(0), 0
+        for _ in range(8):
+            model = onnx.ModelProto()
+            model.CopyFrom(self.case.model)
+            exact = {name for node in model.graph.node if node.op_type in EXACT_PARAMETERS for name in node.input[1:]}
+            for weight in (weight for weight in model.graph.initializer if weight.name not in exact):
+                weight.CopyFrom(numpy_helper.from_array(jitter(numpy_helper.to_array(weight), rng), weight.name))
+            feed = {name: jitter(array, rng) for name, array in self.case.feeds[index].items()}
+            with contextlib.suppress(Exception):
+                worst = max(worst, distance(self.expected[index][slot], outputs(model, [feed])[0][slot]))
+        return worst
+
+    def require_settled(self, result, trial):
+        before, after = (time_of(model, trial.plan) for model in (self.case.model, result))
+        if after > before:
+            raise Fault("costlier", f"{after} for {before}")
+        again, rewrites = optimize(result, trial)
+        if again != result:
+            raise Fault("unstable", dict(rewrites))
+
+
+EXACT_PARAMETERS = ("Pow", "Resize", "Upsample")
