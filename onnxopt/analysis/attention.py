@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from onnxopt.graph import Model, Node, Value
-from onnxopt.ops.crossing import SHUFFLE_OPS
+from onnxopt.ops.normalization import NORMALIZATIONS
 
 _PRODUCTS = ("MatMul", "Einsum")
-_LONGEST_PATH = 6
+_LONGEST_PATH = 4
 _REACH = 24  # nodes looked at on each side of a Softmax, for its scales, masks, guards and shuffles
 
 
@@ -23,16 +23,26 @@ def _reaches_product(softmax: Node, neighbours: Callable[[Node], Iterable[Node |
 
 
 def feeds_attention(value: Value) -> bool:
-    """Whether only shuffles, chunks and scales stand between a value and a product of activations."""
-    for _ in range(_LONGEST_PATH):
-        if not (reader := value.sole_consumer):
+    """Whether a value reaches a product of activations by its first readers, with no other product on the way."""
+    for _ in range(_REACH):
+        reader = next(iter(value.uses))[0] if value.uses else None
+        if not reader or not reader.outputs or reader.op in ("Gemm", "Conv", "Shape", "Softmax", *NORMALIZATIONS):
             return False
-        if reader.op == "MatMul":
+        if reader.op in _PRODUCTS:
             return not any(operand.const for operand in reader.inputs)
-        if reader.op not in (*SHUFFLE_OPS, "Split", "Mul", "Div", "Add"):
-            return False
         value = reader.output
     return False
+
+
+def is_attention_product(node: Node) -> bool:
+    """Whether a product of activations gives a Softmax its scores, or takes its probabilities."""
+    if node.op != "MatMul" or any(value.const for value in node.inputs):
+        return False
+    value = node.output
+    for _ in range(_LONGEST_PATH):
+        if (reader := value.sole_consumer) and reader.op in ("Add", "Mul", "Div", "Where"):
+            value = reader.output
+    return bool(node.inputs[0].made_by("Softmax", "Where") or (reader and reader.op == "Softmax"))
 
 
 def attention_nodes(model: Model) -> list[Node]:

@@ -134,15 +134,16 @@ def arrange(signature: Signature, seed: int, shuffle: Shuffle) -> Arrangement:
 
 
 def coalesce(signature: Signature) -> Signature:
-    """Merge neighbouring mapped labels that every operand has both or neither of, so that fewer shuffles cut across."""
-    operands = list(signature.operands)
+    """Merge like neighbouring labels that every operand has both or neither of, so that fewer shuffles cut across."""
+    operands, roles = list(signature.operands), dict(signature.roles)
     for first in sorted({label for operand in operands if operand for label in operand.labels}, reverse=True):
         merged = [_joined(operand, first) if operand else None for operand in operands]
         pairs = {(o.size(first), o.size(first + 1)) for o in operands if o} - {(1, 1)}
-        is_mapped = first not in signature.roles and first + 1 not in signature.roles
-        if is_mapped and len(pairs) == 1 and all(new or not old for old, new in zip(operands, merged, strict=True)):
+        are_like = {signature.role(first), signature.role(first + 1)} in ({Role.MAPPED}, {Role.REDUCED})
+        if are_like and len(pairs) == 1 and all(new or not old for old, new in zip(operands, merged, strict=True)):
             operands = merged
-    return Signature(tuple(operands), signature.roles)
+            roles.pop(first + 1, None)
+    return Signature(tuple(operands), roles)
 
 
 def _joined(operand: Operand, first: int) -> Operand | None:

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout import Shuffle
-from onnxopt.layout.labels import Blocked, arrange, coalesce, shuffle_of
+from onnxopt.layout.labels import Blocked, Signature, arrange, coalesce, shuffle_of
 from onnxopt.layout.shuffle import factorize
-from onnxopt.ops.axes.description import Change, Emit
+from onnxopt.ops.axes.description import Change, Description, Emit
 from onnxopt.ops.parameters import permutation
 from onnxopt.ops.table import Family, operator
+from onnxopt.symbolic import Shape, product
 
 SHUFFLE_OPS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 LONGEST_CHAIN = 16  # chains that do not merge are followed this far, which keeps the work linear
+_MOST_STRETCHED = 1 << 13  # elements
 
 
 class Crossing(NamedTuple):
     """node(x, ...) = y exactly when emit(shuffles[0](x), ...) = shuffles[-1](y)."""
 
     shuffles: tuple[Shuffle | None, ...]
-    """For each input and then each result; None for a parameter, which stays as it is."""
+    """For each input and then each result; None for a parameter, which stays as it is.
+
+    A constant is broadcast to its shuffle's source first.
+    """
     emit: Emit
     change: Change
 
@@ -64,21 +71,51 @@ def cross(node: Node, seed: int, shuffle: Shuffle) -> Crossing:
     try:
         if row.family in (Family.UNARY, Family.BROADCAST) and (uniform := _uniform(node, values, seed, shuffle)):
             return uniform
-        signature, respell = row.axes(node)
-        if any(operand and 0 in operand.shape for operand in signature.operands):
-            raise Blocked("a tensor is empty")
-        if not factorize(shuffle):
-            signature = coalesce(signature)
-        if not (operand := signature.operands[seed]):
-            raise Blocked("the value is a parameter there")
-        arranged = arrange(signature, seed, shuffle._replace(source=operand.shape))
-        axes, emit, change = respell(arranged)
-        shuffles = tuple(
-            None if share is None else shuffle_of(arranged, at, share)._replace(source=value.shape)
-            for at, (value, share) in enumerate(zip(values, axes, strict=True))
-        )
+        description = row.axes(node)
+        try:
+            return _labelled(node, description, [value.type.shape for value in values], seed, shuffle)
+        except Blocked:
+            for signature in _stretched(node, description.signature) if row.family is Family.BROADCAST else ():
+                with contextlib.suppress(Blocked):
+                    shapes = [operand and operand.shape for operand in signature.operands]
+                    return _labelled(node, description._replace(signature=signature), shapes, seed, shuffle)
+            raise
     except (NotConstant, UnknownRank) as cause:
         raise Blocked(str(cause)) from None
+
+
+def _stretched(node: Node, signature: Signature) -> Iterator[Signature]:
+    """An elementwise operator with its constants broadcast over more and more of the last axes, while they are small."""
+    result = signature.operands[-1]
+    varying = {slot: value.rank for slot, value in enumerate(node.inputs) if value.const and value.const.size > 1}
+    for rank in range(1, node.output.rank + 1) if result and varying else ():
+        assert result is not None
+        if not isinstance(size := product(result.shape[-rank:]), int) or size > _MOST_STRETCHED:
+            return
+        operands = list(signature.operands)
+        for slot, own in varying.items():
+            shape = (*node.inputs[slot].shape[:-rank], *result.shape[-rank:])
+            if own <= rank or product(shape) == size:
+                operands[slot] = result._replace(shape=shape, labels=result.labels[-len(shape) :])
+        yield Signature(tuple(operands))
+
+
+def _labelled(
+    node: Node, description: Description, shapes: list[Shape | None], seed: int, shuffle: Shuffle
+) -> Crossing:
+    signature, respell = description
+    if any(operand and 0 in operand.shape for operand in signature.operands):
+        raise Blocked("a tensor is empty")
+    if not factorize(shuffle):
+        signature = coalesce(signature)
+    if not (operand := signature.operands[seed]):
+        raise Blocked("the value is a parameter there")
+    arranged = arrange(signature, seed, shuffle._replace(source=operand.shape))
+    axes, emit, change = respell(arranged)
+    shuffles = tuple(
+        None if share is None or shape is None else shuffle_of(arranged, at, share)._replace(source=shape)
+        for at, (shape, share) in enumerate(zip(shapes, axes, strict=True))
+    )
     if (own := shuffles[seed]) is None or own.steps != shuffle.steps:
         raise Blocked(f"{node.op} cannot take that order")
     return Crossing(shuffles, emit, change)

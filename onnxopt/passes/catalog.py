@@ -51,7 +51,6 @@ PASSES: dict[str, Entry] = {
     # Linear operators
     "affine": Entry("Fold scales, shifts, BatchNorm and zero padding into the contraction beside them"),
     "contractions": Entry("Merge contractions, and move pointwise ones above Resize or below pooling", True, False),
-    "join-products": Entry("Turn a sum of two products into one product of their joined inputs", True),
     "lookups": Entry("Turn a one-hot product into a Gather, and do elementwise work on its table"),
     "attention-bias": Entry("Drop the bias that Softmax cancels, and move the values' into the next projection"),
     "norm-bias": Entry("Absorb the biases of a LayerNorm's projections into their weights", True),
@@ -62,8 +61,10 @@ PASSES: dict[str, Entry] = {
     "recurrences": Entry("Turn unrolled LSTM and GRU cells into one operator", True),
     "gathers": Entry("Turn long chains of Slice, Concat and shuffles into one Gather", True),
     "batch-norm": Entry("Spell a scale and shift between Convs as BatchNormalization", True),
+    "row-reductions": Entry("For the CPU: transpose so that a normalization or reduction works along rows", True),
     "residual-sum": Entry("Spell the residual Add before a LayerNorm as Sum", True),
     "conv-2d": Entry("Spell 1-D and transposed convolutions as plain 2-D ones", True),
-    "winograd": Entry("Compute wide convolutions with fewer multiplications", True),
+    "linear-as-conv": Entry("For the CPU: spell MatMuls with constant weights as 1×1 Convs", True),
+    "winograd": Entry("For the CPU: compute wide convolutions with fewer multiplications", True),
     "attention-tiles": Entry("Compute long attention by head and block of rows", True),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnxopt.errors import InputError
@@ -24,7 +24,7 @@ LEGALIZE: tuple[Pass, ...] = LEGALIZE_PASSES
 """Exact rewrites of what TensorRT cannot build."""
 RAISE: tuple[Pass, ...] = (spellings.ACTIVATIONS, spellings.NORMS, spellings.NAN_GUARDS)
 """From the exporters' many spellings to one composite operator each."""
-ROLL_UP: tuple[Pass, ...] = (spellings.RECURRENCES, linear.JOIN_PRODUCTS)
+ROLL_UP: tuple[Pass, ...] = (spellings.RECURRENCES,)
 """Judged, and early, because the other rules would take the cells apart."""
 FOLD: tuple[Pass, ...] = (
     *(linear.AFFINE, linear.CONTRACTIONS, linear.LOOKUPS, linear.ATTENTION_BIAS, linear.NORM_BIAS),
@@ -34,7 +34,15 @@ FOLD: tuple[Pass, ...] = (
 LAYOUT: tuple[Pass, ...] = (shuffles.SHUFFLES, shuffles.EINSUM)
 SPECIALIZE: tuple[Pass, ...] = (
     *(chunks.SIBLINGS, chunks.BATCH_STEPS, chunks.CHUNK_HOIST),
-    *(spellings.WINOGRAD, spellings.CONV_2D, linear.BATCH_NORM, spellings.RESIDUAL_SUM, spellings.ATTENTION_TILES),
+    *(
+        spellings.WINOGRAD,
+        spellings.CONV_2D,
+        spellings.LINEAR_AS_CONV,
+        linear.BATCH_NORM,
+        spellings.ROW_REDUCTIONS,
+        spellings.RESIDUAL_SUM,
+        spellings.ATTENTION_TILES,
+    ),
 )
 """Last, because their results hide the structure that other rules look for."""
 LOWER: tuple[Pass, ...] = (spellings.LOWERING,)
@@ -79,15 +87,21 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
     def selected(passes: Sequence[Pass]) -> list[Pass]:
         return [p for p in passes if plan.selects(p.name)]
 
-    def forced(passes: Sequence[Pass]) -> list[tuple[str, Sequence[Pass]]]:
-        return [(f"Applying {p.name}", [replace(p, judged=False)]) for p in selected(passes) if plan.forces(p.name)]
+    def forced(passes: Sequence[Pass]) -> Iterator[tuple[str, Sequence[Pass]]]:
+        """What a forced pass enables runs after it, and not within it, where it could undo it for ever."""
+        for p in (p for p in selected(passes) if plan.forces(p.name)):
+            yield f"Applying {p.name}", [Pass(p.name, tuple(replace(rule, enables=()) for rule in p.rules))]
+            enabled = {name for rule in p.rules for name in rule.enables} - {p.name}
+            yield f"Following {p.name} up", [other for other in selected((*FOLD, *LAYOUT)) if other.name in enabled]
 
+    has_einsum = any(node.op == "Einsum" for node in model.graph.walk())
     stages: list[tuple[str, Sequence[Pass]]] = [
         ("Legalizing for TensorRT", selected(LEGALIZE) if plan.target == "tensorrt" else []),
         ("Recognizing spellings", selected(RAISE)),
         ("Rolling up recurrences", selected(ROLL_UP)),
         *forced(ROLL_UP),
         ("Folding linear operators", selected(FOLD)),
+        ("Absorbing shuffles into Einsums", selected((shuffles.SHUFFLES,)) if has_einsum else []),
         ("Choosing layouts", selected((*FOLD, *LAYOUT))),
         *forced((*FOLD, *LAYOUT)),
         ("Specializing", selected(SPECIALIZE)),

@@ -16,10 +16,14 @@ from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout import Step
 from onnxopt.ops import Family, axis_of, conv_geometry, operator, permutation, reduced_axes
 from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
+from onnxopt.symbolic import product
 
 _CALL_NS = 700
-_FLOPS_PER_NS = 170
-_BLOCKED_SHARE = 0.88  # of that time, for a Conv in the blocked layout
+_FLOPS_PER_NS = 185
+_RAMP = 32  # products to a sum at which a matrix kernel reaches half of that
+_PACKED_BYTES_PER_NS = 8
+_RECURRENT_FLOPS_PER_NS = 140
+_BLOCKED_SHARE = 0.9  # of that time, for a Conv in the blocked layout
 _BYTES_PER_NS = 50
 _WEIGHT_BYTES_PER_NS = 25  # weights come from memory, and activations mostly from the cache
 _CACHE_BYTES, _BEYOND_CACHE = 16 << 20, 1.5
@@ -32,8 +36,8 @@ _EFFORT = {
     **dict.fromkeys(NORMALIZATIONS, 4),
 }  # fmt: skip
 _REORDER, _TRANSPOSE_ROWS, _TRANSPOSE_MATRICES, _TRANSPOSE_ELEMENTS = 1.3, 1.3, 2.2, 12
-_SPELLED_OUT_NORM, _SKIP_NORM = 35, 25
-_STRIDED_REDUCTION = 3
+_NORM_BY_PRODUCTS, _SPELLED_OUT_NORM, _SKIP_NORM = 8.3, 35, 25
+_STRIDED_REDUCTION = 12
 _FUSED_INTO_CONV = {"Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Clip"}
 _KEEPS_BLOCKS = {"Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "onnxopt::Activation"}
 _KEEPS_BLOCKS |= {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "BatchNormalization"}
@@ -71,6 +75,10 @@ def _pass(traffic: float) -> float:
     return (traffic + max(traffic - _CACHE_BYTES, 0) * _BEYOND_CACHE) / _BYTES_PER_NS
 
 
+def _arithmetic(node: Node, work: Work, sizes: ExampleSizes) -> float:
+    return (work.flops + 2 * _RAMP * sizes.elements(node.output) * (node.attrs.get("group", 1) == 1)) / _FLOPS_PER_NS
+
+
 def _reorder(size: int) -> float:
     return _CALL_NS + _pass(2 * size) * _REORDER
 
@@ -90,7 +98,7 @@ def _price(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tu
     states = [state_of(value) for value in node.inputs if value and not value.const]
     if node.op == "Add" and states == [State.PRODUCT] and all(isinstance(dim, int) for dim in node.output.shape):
         return copy / 2, State.PLAIN, False
-    time = _CALL_NS + copy * _effort(node) + work.flops / _FLOPS_PER_NS
+    time = _CALL_NS + copy * _effort(node) + work.flops / _RECURRENT_FLOPS_PER_NS
     if not states or min(states) < State.BLOCKED:
         return time, State.PLAIN, False
     if State.CONV in states and (node.op in _FUSED_INTO_CONV or node.attrs.get("function") == "hardswish"):
@@ -110,7 +118,7 @@ def _effort(node: Node) -> float:
     if node.op in ("Softmax", "LogSoftmax") and node.graph.opset >= 13 and axis_of(node, -1) != node.output.rank - 1:
         return effort + 2 * _TRANSPOSE_ROWS
     if node.op == COMPOSITE and (norm := Normalization.of(node)) and not norm.is_trailing(node.output.rank):
-        return _SPELLED_OUT_NORM
+        return _NORM_BY_PRODUCTS if norm.axes == (node.output.rank - 2,) else _SPELLED_OUT_NORM
     if operator(node).family is Family.REDUCE and node.inputs[0].rank - 1 not in reduced_axes(node):
         return _STRIDED_REDUCTION
     if node.op in NORMALIZATIONS and is_skip_connection(node.inputs[0]):
@@ -145,7 +153,7 @@ def _transpose(node: Node, copy: float, state_of: StateOf) -> float:
     if perm == (0, 3, 1, 2) and reader and reader.op == "Conv":
         return 0  # part of entering it
     batch = len(perm) - 2
-    if reader and reader.op == "MatMul" and perm[:batch] in (tuple(range(batch)), tuple(range(1, batch + 1))):
+    if reader and reader.op in ("MatMul", "Gemm") and perm[:batch] in (tuple(range(batch)), tuple(range(1, batch + 1))):
         return copy / 2  # the product reads it transposed, which costs a little in packing
     steps = Step.of(node.inputs[0].shape, perm)
     order = steps[0].perm if steps else (0,)
@@ -155,20 +163,28 @@ def _transpose(node: Node, copy: float, state_of: StateOf) -> float:
 
 
 def _product(node: Node, work: Work, sizes: ExampleSizes) -> float:
-    time = _CALL_NS + work.flops / _FLOPS_PER_NS + _pass(work.read + work.written) + work.weights / _WEIGHT_BYTES_PER_NS
+    time = (
+        _CALL_NS
+        + _arithmetic(node, work, sizes)
+        + _pass(work.read + work.written)
+        + work.weights / _WEIGHT_BYTES_PER_NS
+    )
     if node.op == "Einsum":
+        time += 2 * work.weights / _WEIGHT_BYTES_PER_NS  # it packs them on every run
         return time + _CALL_NS * 4 + _pass(2 * work.moved) * _TRANSPOSE_ROWS * 0.9
+    if node.input(2):  # a bias costs the same here as in the Add that is fused into a MatMul
+        time += _pass(2 * work.written) / 2
     if node.op == "MatMul" and node.inputs[1].rank > 2:  # a call for each matrix, which packs its own right operand
-        matrices = sizes.elements(node.output) // max(1, sizes.dim(node.output.shape[-1] * node.output.shape[-2]))
-        time += matrices * (30 + _pass(4 * sizes.dim(node.inputs[1].shape[-1] * node.inputs[1].shape[-2])))
+        matrices = sizes.elements(node.output) // max(1, sizes.dim(product(node.output.shape[-2:])))
+        time += matrices * (30 + 4 * sizes.dim(product(node.inputs[1].shape[-2:])) / _PACKED_BYTES_PER_NS)
     return time
 
 
 def _conv(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tuple[float, State, bool]:
     x, weight, geometry = node.inputs[0], node.inputs[1], conv_geometry(node)
     channels, taps = sizes.dim(x.shape[1]), sizes.elements(weight) // sizes.dim(weight.shape[0] * weight.shape[1])
-    time = _CALL_NS + _pass(work.read + work.written) + work.weights / _WEIGHT_BYTES_PER_NS
-    arithmetic = work.flops / _FLOPS_PER_NS
+    time = _CALL_NS + _pass(work.read + work.written) + work.weights / _WEIGHT_BYTES_PER_NS / min(len(weight.uses), 2)
+    arithmetic = _arithmetic(node, work, sizes)
     if geometry.group == 1:
         is_aligned = channels < _BLOCK or not channels % 4
     else:

@@ -21,9 +21,9 @@ from onnxopt.ops.crossing import SHUFFLE_OPS
 
 MOST_SIBLINGS = 4
 _KERNEL_NS = 3000
-_BYTES_PER_NS = 800
-_FLOPS_PER_NS = 50_000
-_FUSED_SHARE = 0.05  # of its own traffic, so that fused work is cheap and not free
+_BYTES_PER_NS = 2000  # of fp32 values, most of which an engine holds in half the space
+_FLOPS_PER_NS = 150_000
+_FUSED_NS, _FUSED_SHARE = 100, 0.05  # and of its own traffic, so that fused work is cheap and not free
 
 
 class Place(enum.Enum):
@@ -118,7 +118,7 @@ def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], size
                 result = state._replace(origin=Origin.BIASED) if state.origin is Origin.BARE else state
                 if node.op == "Softmax" and place is Place.SCORES:
                     result = state._replace(place=Place.PROBABILITIES)
-                return (traffic - saved + traffic * _FUSED_SHARE) / _BYTES_PER_NS, result
+                return _FUSED_NS + (traffic - saved + traffic * _FUSED_SHARE) / _BYTES_PER_NS, result
     spoils = is_pointwise and any(state.origin is Origin.SIBLING for _, state in operands)
     return _kernel(traffic * (1 + _FUSED_SHARE)), State(Place.GENERATED, None, Origin.SPOILED if spoils else Origin.ANY)
 
@@ -129,18 +129,20 @@ def _is_chunk(value: Value) -> bool:
 
 
 def _is_cut_from_weights(split: Node, source: State) -> bool:
-    """TensorRT turns a Split before attention into sibling products, unless it cuts the heads of a biased one."""
-    if source.origin not in (Origin.BARE, Origin.BIASED) or not feeds_attention(split.output):
-        return False
+    """TensorRT turns a Split of a bare product into siblings, and so too of a biased one before attention,
+    unless it cuts the heads."""
+    if source.origin is not Origin.BIASED or not feeds_attention(split.output):
+        return source.origin is Origin.BARE
     x, axis = split.inputs[0], axis_of(split)
-    cuts_heads = x.made_by(*SHUFFLE_OPS) and x.rank > 3 and axis < x.rank - 1 and split.output.shape[axis] != 1
-    return source.origin is Origin.BARE or not cuts_heads
+    return not (x.made_by(*SHUFFLE_OPS) and x.rank > 3 and split.output.shape[axis] != 1)
 
 
 def _matrix(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: ExampleSizes) -> tuple[float, State]:
     x, source = operands[0]
     arithmetic = work.flops / _FLOPS_PER_NS + work.weights / _BYTES_PER_NS
-    time = _kernel(work.read + work.written + 2 * work.moved * _FUSED_SHARE) + arithmetic
+    time = _kernel(work.read + work.written + work.moved * _FUSED_SHARE) + arithmetic
+    if node.input(2):  # a bias costs nearly what the fused Add does that it stands for
+        time += 0.9 * _FUSED_NS + 2 * work.written * _FUSED_SHARE / _BYTES_PER_NS
     is_of_rows = work.kind is Kind.PRODUCT and x is node.inputs[0] and not node.attrs.get("transA")
     if not is_of_rows and work.weights and (source.place is Place.ATTENDED or feeds_attention(node.output)):
         time += 1.5 * _kernel(2 * work.written)  # attention reads and writes rows of channels

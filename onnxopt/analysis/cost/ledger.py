@@ -14,6 +14,7 @@ from onnxopt.graph import Model, Node, Value
 
 _WIDE = 64  # a node with more operands than this is priced once, not again whenever one of them changes
 _CPU_NS_PER_GPU_NS = 100  # how `portable` weighs the two where neither is harmed
+_SHUFFLE = 3000  # ns on the CPU that a shuffle must earn, since it may break a fusion that no model here knows of
 _NOISE = 0.04  # a rise by this share of what a rewrite touches is no harm
 
 
@@ -153,11 +154,12 @@ class Ledger:
         TensorRT's kernels may not be bought with arithmetic, and under `portable` neither runtime may be harmed.
         """
         change = self.checkpoint().total - since.total
-        if (_TIME[self._target](change), *change[2:5]) >= (0, 0, 0, 0):
+        saved = Cost(-change.shuffles * _SHUFFLE, -change.shuffles * _SHUFFLE // _CPU_NS_PER_GPU_NS)
+        if (_TIME[self._target](change - saved), *change[2:5]) >= (0, 0, 0, 0):
             return False
         if self._target == "ort-cpu":
             return True
         before = {node: old.cost if old else Cost() for node, old in reversed(self._changes[since.changes :])}
         touched = sum(before.values(), Cost())
-        spares_the_cpu = change.cpu_ns <= _NOISE * touched.cpu_ns
-        return change.gpu_ns <= 0 and change.flops <= _NOISE * touched.flops and spares_the_cpu
+        spares_the_cpu = change.cpu_ns <= max(_NOISE * touched.cpu_ns, saved.cpu_ns)
+        return change.gpu_ns <= max(saved.gpu_ns, 0) and change.flops <= _NOISE * touched.flops and spares_the_cpu

@@ -27,7 +27,9 @@ class Kind(enum.Enum):
 _KINDS = {
     **dict.fromkeys(("MatMul", "Gemm", "Einsum", "MatMulInteger"), Kind.PRODUCT),
     **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger"), Kind.CONV),
-    **dict.fromkeys(("Concat", "Split", "Slice", "Gather", "Pad", "Tile", "Expand", "DepthToSpace"), Kind.MOVE),
+    **dict.fromkeys(
+        ("Concat", "Split", "Slice", "Gather", "Pad", "Tile", "Expand", "DepthToSpace", "Resize"), Kind.MOVE
+    ),
     **dict.fromkeys(("Softmax", "LogSoftmax", "GlobalAveragePool", "GlobalMaxPool", *NORMALIZATIONS), Kind.REDUCTION),
     **dict.fromkeys(("BatchNormalization", "QuantizeLinear", "DequantizeLinear"), Kind.POINTWISE),
     **dict.fromkeys(("Shape", "Size", "Constant"), Kind.SHAPE),

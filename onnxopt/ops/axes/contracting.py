@@ -72,9 +72,7 @@ class _Contraction:
         for slot, free in ((product.left, product.rows), (1 - product.left, product.columns)):
             pieces, other = self.arranged.whole(*self.own[slot]), self.node.inputs[1 - slot]
             batched = [piece for axis in product.batch for piece in axis if piece in pieces]
-            if not self.arranged.spans(slot, tuple(batched)) or (
-                slot == product.left and any(free) and _is_matrix(other)
-            ):
+            if not self.arranged.spans(slot, tuple(batched)) or (slot == product.left and free and _is_matrix(other)):
                 continue
             if self.node.inputs[slot].const or pieces[-1] in batched:
                 raise Blocked("the product would fall apart into many small ones")

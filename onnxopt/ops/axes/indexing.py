@@ -12,7 +12,8 @@ from onnxopt.graph import ABSENT, Builder, Node, NotConstant, Value, parameter
 from onnxopt.layout.labels import Arrangement, Axes, Blocked, Operand, Role, Signature, position, positions
 from onnxopt.ops.axes.description import Description, Emit, Respelling, data_operands, everywhere
 from onnxopt.ops.parameters import axis_of, integers, listed, normalized, numbers, pad_amounts, split_sizes
-from onnxopt.symbolic import divide_exactly, product
+from onnxopt.ops.slices import slice_ranges
+from onnxopt.symbolic import Dim, divide_exactly, product
 
 T = TypeVar("T")
 
@@ -60,6 +61,36 @@ def trilu(node: Node) -> Description:
 
 
 def slice_(node: Node) -> Description:
+    """With plain ranges along static axes it cuts chunks, and the axes that it takes whole do not matter."""
+    shape = node.inputs[0].shape
+    try:
+        ranges = slice_ranges(node)
+        spans = {label: numbers((cut.start, cut.length, shape[label]))[:2] for label, cut in ranges.items()}
+    except NotConstant:
+        return _indexed_slice(node)
+    if not ranges or any(cut.step != 1 for cut in ranges.values()):
+        return _indexed_slice(node)
+
+    def emitter(axes: Axes, arranged: Arrangement) -> Emit:
+        moved = [position(axes, label) for label in spans]
+        bounds = [_rescaled(arranged, axes, label, (start, start + length)) for label, (start, length) in spans.items()]
+        starts, ends = zip(*bounds, strict=True)
+        return lambda b, new: [b.op("Slice", new[0], starts=starts, ends=ends, axes=moved)]
+
+    return _along(node, dict.fromkeys(spans, Role.CHUNKED), emitter)
+
+
+def _rescaled(arranged: Arrangement, axes: Axes, along: int, offsets: Iterable[Dim]) -> tuple[int, ...]:
+    """Distances along a chunked label, as distances along the new axis that it leads."""
+    minors = axes[position(axes, along)][1:]
+    if any(label not in arranged.splits and arranged.signature.sizes(label) for label, _ in minors):
+        raise Blocked("the size of a part is not known")
+    unit = product(arranged.splits.get(along, ())[1:])
+    minor = product(arranged.splits.get(label, (1,))[k] for label, k in minors)
+    return numbers(None if (n := divide_exactly(offset, unit)) is None else n * minor for offset in offsets)
+
+
+def _indexed_slice(node: Node) -> Description:
     cut = normalized(listed(node, "axes", 3) or range(len(listed(node, "starts", 1) or ())), node.output.rank)
 
     def emitter(axes: Axes, _: Arrangement) -> Emit:
@@ -142,12 +173,7 @@ def split(node: Node) -> Description:
         return _indexed(node, [along], lambda axes: {"axis": position(axes, along)})
 
     def emitter(axes: Axes, arranged: Arrangement) -> Emit:
-        at = position(axes, along)
-        unit = product(arranged.splits.get(along, ())[1:])
-        minor = product(arranged.splits.get(label, (1,))[k] for label, k in axes[at][1:])
-        if any(label not in arranged.splits and arranged.signature.sizes(label) for label, _ in axes[at][1:]):
-            raise Blocked("the size of a part is not known")
-        parts = numbers(None if (n := divide_exactly(size or 0, unit)) is None else n * minor for size in sizes)
+        at, parts = position(axes, along), _rescaled(arranged, axes, along, numbers(sizes))
         return lambda b, new: b.like(node, *new, axis=at, split=parts).outputs
 
     return _along(node, {along: Role.CHUNKED}, emitter)

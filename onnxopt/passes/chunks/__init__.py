@@ -5,7 +5,14 @@ from onnxopt.passes.rules import Pass
 
 SPLITS = Pass(
     "splits",
-    (slices.slices_as_split, cancel.concat_of_parts, cancel.split_of_concat, cancel.nested_concat, cancel.nested_split),
+    (
+        slices.slices_as_split,
+        cancel.concat_of_parts,
+        cancel.restacked_parts,
+        cancel.split_of_concat,
+        cancel.nested_concat,
+        cancel.nested_split,
+    ),
 )
 CHUNKS = Pass("chunks", (hoist.common_operator,), judged=True)
 SPLIT_WEIGHTS = Pass("split-weights", (projections.split_into_weights,), judged=True)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import itertools
 
 from onnxopt.graph import Node, Value
+from onnxopt.layout import Shuffle, Step
 from onnxopt.ops import axis_of
+from onnxopt.ops.crossing import chain
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.chunks.parts import concat, sizes_along, split
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.symbolic import Dim
+from onnxopt.passes.shuffles.chains import shuffled
+from onnxopt.symbolic import Dim, product
 
 
 def _along(value: Value, op: str, axis: int) -> Node | None:
@@ -42,6 +45,22 @@ def concat_of_parts(node: Node, rw: Rewriter) -> Rewrite:
             moved = dict(zip([*source.outputs[:start], *source.outputs[start + count :]], parts, strict=True))
             return moved | {node.output: concat(rw, [*before, merged, *after], axis)}
     return Refusal("no two of its inputs are neighbours that only it reads")
+
+
+@rule("Concat")
+def restacked_parts(node: Node, rw: Rewriter) -> Rewrite:
+    """All the equal parts of split(x), each reshaped alike and joined in order along any axis -> a shuffle of x."""
+    source = chain(node.inputs[0], private=True)[0].made_by("Split") if node.inputs else None
+    if not source or len(source.outputs) != len(node.inputs) or len(node.inputs) < 2:
+        return Refusal("it joins no whole set of parts")
+    chains = [chain(value, private=True) for value in node.inputs]
+    each = chains[0][1]
+    if chains != [(part, each) for part in source.outputs] or each.steps or 0 in each.source:
+        return Refusal("the parts are out of order, unequal or transposed")
+    count, x, cut, joined = len(chains), source.inputs[0], axis_of(source), axis_of(node)
+    stacked = Step.of((product(each.source[:cut]), count, product(each.source[cut:])), (1, 0, 2))
+    dealt = Step.of((count, product(each.target[:joined]), product(each.target[joined:])), (1, 0, 2))
+    return shuffled(rw, x, Shuffle(x.shape, stacked, ()).then(Shuffle((), dealt, node.output.shape)))
 
 
 @rule("Split")

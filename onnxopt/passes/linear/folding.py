@@ -110,8 +110,12 @@ def merge_run(node: Node, rw: Rewriter) -> Rewrite:
     run = _run(node)
     if not run or run[1] <= sum(term is not None for term in run[0][1:]):
         return Refusal("there is nothing to merge")
-    value = run[0].x
-    for op, term in zip(("Mul", "Add"), run[0][1:], strict=True):
+    return _spelled(rw, run[0])
+
+
+def _spelled(rw: Rewriter, affine: Affine) -> Value:
+    value = affine.x
+    for op, term in zip(("Mul", "Add"), affine[1:], strict=True):
         if term is not None:
             shape = np.shape(term)
             leading = next((axis for axis, dim in enumerate(shape) if dim != 1), len(shape))
@@ -130,6 +134,14 @@ def as_batch_norm(node: Node, rw: Rewriter) -> Rewrite:
     terms = (1 if vectors[0] is None else vectors[0], vectors[1], 0, 1)
     constants = [rw.constant(np.full(numbers(node.output.shape[1:2]), term, np.float32)) for term in terms]
     return rw.op("BatchNormalization", run[0].x, *constants, epsilon=0.0)
+
+
+@rule("BatchNormalization", enables=("shuffles",))
+def batch_norm_in_any_layout(node: Node, rw: Rewriter) -> Rewrite:
+    """BatchNormalization -> x * a + c, which the Transpose before it can cross."""
+    if not node.inputs[0].made_by("Transpose") or not (affine := Affine.of(node)):
+        return Refusal("it is no constant scale and shift of a transposed value")
+    return _spelled(rw, affine)
 
 
 @rule("Conv")

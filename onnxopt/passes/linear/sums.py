@@ -2,16 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
-from onnx import TensorProto
-
-from onnxopt.graph import Array, Node, Tensor, Value
+from onnxopt.graph import Array, Value
 from onnxopt.ops import axis_of, split_sizes
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 
 _DEPTH = 8
 
@@ -60,50 +55,3 @@ def product_sum(value: Value, start: int = 0, depth: int = _DEPTH) -> ProductSum
     if len(known) < len(parts):
         return None
     return ProductSum(own + sum((part.products for part in known), ()), sum((part.biases for part in known), ()))
-
-
-def _whole_sum(product: Node) -> tuple[Value, ProductSum] | None:
-    """The largest sum that a product is a term of, and that alone reads it."""
-    found, value = None, product.output
-    for _ in range(_DEPTH):
-        if not (terms := product_sum(value)):
-            break
-        found, reader = (value, terms), value.sole_consumer
-        is_addend = reader and (reader.op in ("Add", "Sum") or (reader.op == "Gemm" and reader.input(2) is value))
-        if not reader or not is_addend or reader.graph is not product.graph:
-            break
-        value = reader.output
-    return found
-
-
-@rule("MatMul", "Gemm", enables=("shuffles",))
-def join_products(node: Node, rw: Rewriter) -> Rewrite:
-    """x @ W + h @ R + b -> concat(x, h) @ [W; R] + b, in all the sums that share those weights."""
-    weight = node.inputs[1]
-    if not weight.const or node.output.dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
-        return Refusal("its weights are not constant")
-    if next(iter(weight.uses))[0] is not node or not (own := _whole_sum(node)) or len(own[1].products) != 2:
-        return Refusal("it is not the first term of a sum of two products")
-    blocks, biases = [columns for _, columns in own[1].products], own[1].biases
-    sums = [found for reader in weight.consumers if reader.graph is node.graph and (found := _whole_sum(reader))]
-    alike = [
-        (value, terms) for value, terms in sums if ([c for _, c in terms.products], terms.biases) == (blocks, biases)
-    ]
-    if any(x.rank != 2 or x.shape[0] != value.shape[0] for value, terms in alike for x, _ in terms.products):
-        return Refusal("a term is broadcast")
-    width = numbers(own[0].shape[1:])[0]
-
-    def joined(parts: Sequence[Columns], rows: int, join: Callable[[list[Array]], Array]) -> Value:
-        def build(*arrays: Array) -> Array:
-            return join([part.of(array, width).reshape(-1, width) for part, array in zip(parts, arrays, strict=True)])
-
-        return rw.constant(Tensor.derived((rows, width), build, *(p.constant.const for p in parts if p.constant.const)))
-
-    matrix = joined(blocks, sum(numbers(x.shape[1] for x, _ in own[1].products)), np.concatenate)
-    bias = [joined(biases, 1, lambda rows: np.sum(rows, axis=0))] if biases else []
-    return {
-        value: rw.op(
-            "Gemm" if bias else "MatMul", rw.op("Concat", *(x for x, _ in terms.products), axis=1), matrix, *bias
-        )
-        for value, terms in alike
-    }

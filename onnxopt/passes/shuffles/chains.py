@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+import numpy as np
+
 from onnxopt.graph import Node, NotConstant, Tensor, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.shuffle import spell
+from onnxopt.ops import Family, operator
 from onnxopt.ops.crossing import LONGEST_CHAIN, SHUFFLE_OPS, as_shuffle, chain
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.dims import reshape
@@ -25,7 +28,9 @@ def shuffled(rw: Rewriter, x: Value, shuffle: Shuffle) -> Value:
     if x.const:
         known = rw.memo(_ShuffledConstants)
         if (x, shuffle) not in known:
-            known[x, shuffle] = rw.constant(Tensor.derived(numbers(shuffle.target), shuffle.apply, x.const))
+            source, target = numbers(shuffle.source), numbers(shuffle.target)
+            content = Tensor.derived(target, lambda array: shuffle.apply(np.broadcast_to(array, source)), x.const)
+            known[x, shuffle] = rw.constant(content)
         return known[x, shuffle]
     for perm, shape in spell(shuffle):
         result = reshape(rw, x, shape) if perm is None else rw.op("Transpose", x, perm=perm)
@@ -69,3 +74,24 @@ def merge_shared_chain(node: Node, rw: Rewriter) -> Rewrite:
     if len(readers) < 2 or not all(as_shuffle(reader) and reader.graph is node.graph for reader in readers):
         return Refusal("it has other readers than shuffles")
     return {reader.output: shuffled(rw, *chain(reader.output)) for reader in readers}
+
+
+@rule(*SHUFFLE_OPS)
+def implied_by_broadcast(node: Node, rw: Rewriter) -> Rewrite:
+    """f(reshape(x), y) -> f(x, y), when the reshape only adds or drops leading unit axes, as broadcasting does."""
+    x, y, shuffle = node.inputs[0], node.output, as_shuffle(node)
+    if not shuffle or shuffle.steps or (1,) * y.rank + x.shape != (1,) * x.rank + y.shape:
+        return Refusal("it does more than that")
+
+    def is_indifferent(reader: Node) -> bool:
+        if reader.op == "Expand":
+            return reader.inputs[1].shape == (reader.output.rank,) and reader.inputs[1] is not y
+        ranks = [x.rank if value is y else value.rank for value in reader.inputs]
+        if reader.op == "MatMul":
+            return min(y.rank, *ranks) > 1 and max(ranks) == reader.output.rank
+        broadcasts = operator(reader).family is Family.BROADCAST and reader.op != "PRelu" and rw.opset > 7
+        return broadcasts and max(ranks) == reader.output.rank
+
+    if all(is_indifferent(reader) and x.rank <= reader.output.rank for reader, _ in y.uses):
+        return x
+    return Refusal("a reader needs the rank")

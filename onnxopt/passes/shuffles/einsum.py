@@ -1,4 +1,4 @@
-"""Einsum as the MatMul that it hides."""
+"""Contractions as the plainer operators that they hide."""
 
 from __future__ import annotations
 
@@ -46,3 +46,13 @@ def einsum_as_matmul(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
         order = batch + rows + columns
         y = reshaped(rw, rw.op("MatMul", a, b), *(extent[label] for label in order))
         yield transposed(rw, y, *map(order.index, result))
+
+
+@rule("MatMul", enables=("shuffles",))
+def outer_product(node: Node, rw: Rewriter) -> Rewrite:
+    """a @ b -> a * b, when the contracted axis has size 1."""
+    if min(value.rank for value in node.inputs) < 2 or node.inputs[0].shape[-1] != 1:
+        return Refusal("it sums something")
+    if any(value.made_by("DequantizeLinear") for value in node.inputs):
+        return Refusal("the operands are quantized")
+    return rw.op("Mul", *node.inputs)

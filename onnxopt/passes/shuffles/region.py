@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
+from onnxopt.analysis.attention import is_attention_product
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Graph, Node, Value
 from onnxopt.layout import Shuffle
@@ -16,6 +17,7 @@ from onnxopt.ops.axes.description import Change
 from onnxopt.ops.crossing import LONGEST_CHAIN, Crossing, as_shuffle, chain, cross
 from onnxopt.passes.rules import GROWTH_BYTES
 from onnxopt.passes.shuffles.mincut import FORBIDDEN, Choice
+from onnxopt.symbolic import Shape
 
 MOST_NODES = 1024
 MOST_READERS = 256  # a value with more, or a node with more operands, is a boundary
@@ -47,13 +49,21 @@ class _Demand:
     if_switched: list[Node] = field(default_factory=list)
 
 
+def _long_axes(shape: Shape) -> int:
+    return len(shape) - shape.count(1)
+
+
 class Crossings(dict[Hashable, Crossing]):
     """Remembers them, since regions overlap and are explored again after each change."""
 
     def of(self, node: Node, slot: int, view: Shuffle) -> Crossing:
         key = (node, slot, view, node.output.type, *node.inputs)
         if key not in self:
-            self[key] = cross(node, slot, view)
+            crossing = cross(node, slot, view)
+            result = crossing.shuffles[-1]
+            if result and _long_axes(result.target) > _long_axes(result.source) and is_attention_product(node):
+                raise Blocked("attention would get more axes than TensorRT's kernel writes")
+            self[key] = crossing
         return self[key]
 
 

@@ -16,6 +16,8 @@ from onnxopt.passes.shuffles.chains import reshaped, shuffled
 from onnxopt.passes.shuffles.region import MOST_READERS, Crossings, Region, readers
 from onnxopt.symbolic import Dim, is_resolved
 
+_SMALL = 3  # nodes
+
 
 class _Verdict(NamedTuple):
     """Why a region refused a layout. It stands for the rest of the sweep, unless the region changes."""
@@ -73,14 +75,18 @@ def _variants(whole: Shuffle, nearest: Shuffle) -> list[Shuffle]:
 def _choices(region: Region, rw: Rewriter, view: Shuffle) -> Iterator[dict[Node, Crossing]]:
     """The sets of nodes worth trying, from the boldest change of kernels to none.
 
-    A choice that copies no less may still let kernels fuse, so those are tried where a matrix kernel is near.
+    A choice that copies no less may still let kernels fuse, so those are tried where a matrix kernel is near. It may also
+    leave reshapes that broadcasting implies, so they are tried in a small region too.
     """
     tried: list[set[Hashable]] = [set()]
     near = (*region.crossings, *region.obstacles, *(chain(v)[0].producer for v in region.views))
     may_fuse = any(n and (n.op == "Conv" or (view.steps and n.op in ("MatMul", "Gemm"))) for n in near)
     for most in sorted({crossing.change for crossing in region.crossings.values()}, reverse=True):
         gain, fewest, all_of_them = region.choose(most, rw.sizes)
-        for chosen in (fewest if gain > 0 else set(), all_of_them if may_fuse else set()):
+        for chosen in (
+            fewest if gain > 0 else set(),
+            all_of_them if may_fuse or len(region.crossings) <= _SMALL else set(),
+        ):
             if chosen not in tried:
                 tried.append(chosen)
                 yield {node: crossing for node, crossing in region.crossings.items() if node in chosen}
@@ -103,6 +109,8 @@ def _switch(rw: Rewriter, switched: dict[Node, Crossing]) -> dict[Value, Value]:
         return shuffled(rw, source, shuffle)
 
     def laid_out(value: Value, view: Shuffle) -> Value:
+        if value.const:
+            return converted(value, view)
         base, path = chain(value)
         if base in rebuilt:
             source, back = rebuilt[base]
