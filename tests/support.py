@@ -76,11 +76,12 @@ def feeds(model, sizes=SIZES):
         yield feed
 
 
-def session(model):
+def session(model, fused=False):
     import onnxruntime as ort  # after onnxopt, which turns its telemetry off
 
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    levels = ort.GraphOptimizationLevel
+    options.graph_optimization_level = levels.ORT_ENABLE_ALL if fused else levels.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 

@@ -1,6 +1,7 @@
 """Optimize many random graphs, and say which failed and how often each pass fired."""
 
 import argparse
+import re
 import sys
 import traceback
 from collections import Counter
@@ -24,6 +25,11 @@ def fault_of(examination, trial):
     return None
 
 
+def text(proto):
+    """In the syntax of the example-based tests."""
+    return re.sub(r"((?:float|double|float16)\[[\d,]+\] \w+ =) +\{[^}]{20,}\}", r"\1 ?", onnx.printer.to_text(proto))
+
+
 def explain(case, trial, kind):
     def fails(candidate):
         try:
@@ -33,9 +39,9 @@ def explain(case, trial, kind):
         return fault and fault.kind == kind
 
     case = case if kind == "hang" else shrunk(case, fails)
-    print(trial, fault_of(Examination(case), trial), onnx.printer.to_text(case.model), sep="\n")
+    print(trial, fault_of(Examination(case), trial), text(case.model), sep="\n")
     if kind not in ("hang", "crash"):
-        print(onnx.printer.to_text(optimize(case.model, trial)[0].graph))
+        print(text(optimize(case.model, trial)[0].graph))
 
 
 def main():

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
 from onnxopt.passes.catalog import PASSES
 from tests.random_graphs import motifs
-from tests.random_graphs.draft import BATCH, LENGTH, STRETCHED, WIDTH, Draft, in_runs, is_static
+from tests.random_graphs.draft import BATCH, LENGTH, STRETCHED, WIDTH, Draft, Scope, Tensor, in_runs, is_static
 from tests.support import nodes
 
 OPTIONAL = [name for name, entry in PASSES.items() if entry.optional]
@@ -37,6 +38,35 @@ def pruned(case):
     return Case(model, [{x.name: feed[x.name] for x in inputs} for feed in case.feeds])
 
 
+def enclosed(d, outputs):
+    """Move the last nodes into a branch or a loop's body, so that patterns straddle its edge."""
+    scope = d.scopes[0]
+    inner = Scope(scope.nodes[(cut := d.randrange(len(scope.nodes))) :])
+    made = [y for y in outputs if any(y.name in node.output for node in inner.nodes)]
+    if not made or d.opset < 11:
+        return outputs
+    del scope.nodes[cut:]
+    if d.chance(0.5):
+        results = [d.tensor(y.dtype, y.shape) for y in made]
+        with d.subgraph() as other:
+            others = [d.op("Identity", d.input(y.shape, y.dtype)) for y in made]
+        branches = {"then_branch": motifs.body(inner, [], made), "else_branch": motifs.body(other, [], others)}
+        node = helper.make_node("If", [d.input((), np.bool_).name], [y.name for y in results], **branches)
+    else:
+        results, running = [d.tensor(y.dtype, (2, *y.shape)) for y in made], d.tensor(np.bool_, ())
+        body = motifs.body(inner, [d.tensor(np.int64, ()), running], [running, *made])
+        node = helper.make_node("Loop", [d.constant(2).name, ""], [y.name for y in results], body=body)
+    return [y for y in outputs if y not in made] + d.add(node, results)
+
+
+def fed(d, name):
+    """Turn a weight or a parameter into an input."""
+    array = d.weights.pop(name)
+    d.inputs.append(Tensor(d, name, array.dtype, array.shape))
+    for feed in d.feeds:
+        feed[name] = array
+
+
 def generate(seed):
     d = Draft(seed)
     x, ends = d.input(d.dims(0, 1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 5)), []
@@ -47,6 +77,10 @@ def generate(seed):
         x = motifs.grown(d, x, 1)
     shared = d.sample(d.visible(), min(len(d.visible()), d.choice([0, 0, 0, 1, 2])))
     outputs = [y for y in dict.fromkeys([x, *ends, *shared]) if y not in d.inputs] or [d.op("Identity", x)]
+    if d.chance(0.12):
+        outputs = enclosed(d, outputs)
+    for name in d.sample(list(d.weights), min(len(d.weights), d.choice([0] * 12 + [1, 2]))):
+        fed(d, name)
     graph = helper.make_graph(
         d.scopes[0].nodes,
         "random",

@@ -18,7 +18,7 @@ def maybe(d, x, *steps, chance=0.4):
 def rows(d, x):
     """x if it has a fixed number of channels last, or else another value that does."""
     fits = x.rank and is_static(x.shape[-1]) and x.dtype.kind == "f"
-    return x if fits else source(d, (*d.dims(1, 1, 2, 3), d.choice([2, 4, 6])))
+    return x if fits else source(d, (*d.dims(1, 1, 2, 3), d.choice([2, 4, 6, 16])))
 
 
 def image(d, x):
@@ -26,9 +26,9 @@ def image(d, x):
     return x if fits else source(d, (d.dim(), d.choice([1, 2, 4, 16]), *d.dims(1, 2, 2)))
 
 
-def dense(d, x, filters=None, weight=None):
-    filters = filters or d.choice([1, 2, 3, 4, 6, 8])
-    weight = weight or d.weight((x.shape[-1], filters), x.dtype, fan=x.shape[-1])
+def dense(d, x, filters=None):
+    filters = filters or d.choice([1, 2, 3, 4, 6, 8, 16])
+    weight = d.weight((x.shape[-1], filters), x.dtype, fan=x.shape[-1])
     bias = d.weight((1,) * d.chance(0.15) + (filters,), x.dtype) if d.chance(0.7) or d.opset < 11 else None
     if x.rank == 2 and d.chance(0.5):
         flipped = d.chance(0.5)
@@ -171,6 +171,15 @@ def steps_of(d, count, batch, features):
     if d.chance(0.5):
         return [d.op("Gather", x, d.constant(step), axis=axis) for step in range(count)]
     return [d.op("Squeeze", part, axes=[axis]) for part in ops.parts_of(d, x, axis, [1] * count)]
+
+
+def shared_weights(d, _):
+    """Several products with one matrix."""
+    features, filters = d.choice([(16, 16), (16, 32), (2, 3)])
+    weight = d.weight((features, filters), d.dtype, fan=features)
+    is_gemm, addend = d.chance(0.5), operand(d, d.choice([(filters,), (1, filters), ()]), d.dtype)
+    steps = steps_of(d, d.randint(1, 3), d.dim(), features)
+    return joined(d, [d.op("Gemm", x, weight, addend) if is_gemm else x @ weight for x in steps], 0)
 
 
 def recurrence(d, _):
@@ -371,5 +380,5 @@ STEPS = {
     ops.shuffle: 14, ops.any_operator: 14, sandwich: 14, channels_last: 1.5, affine: 1, scaled_projection: 5,
     padded_conv: 1, contractions: 5, pyramid: 1, chunked: 5, recut: 1, siblings: 2, recurrence: 1, lookup: 1,
     attention: 1.2, activation: 1.5, layer_norm: 2, residual: 0.5, softmax: 1, rolled: 0.5, wide_conv: 0.2, branch: 1.5,
-    loop: 1,
+    loop: 1, shared_weights: 1,
 }  # fmt: skip

@@ -4,7 +4,7 @@ import contextlib
 import random
 import signal
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from unittest import mock
 
 import numpy as np
@@ -16,13 +16,15 @@ from onnxopt.analysis.shapes import Shapes
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import from_proto, to_proto
 from onnxopt.passes.catalog import TARGETS
-from onnxopt.passes.pipeline import Plan, run
+from onnxopt.passes.pipeline import CLEANUP, LEGALIZE, RAISE, Plan, run
 from onnxopt.runtime.ort import evaluate
 from tests.random_graphs.cases import example_sizes, options
 from tests.support import session
 
-PATIENCE_SECONDS = 10
+PATIENCE_SECONDS = 5
 WHIMS = 8
+NORMAL_FORMS = tuple(p.name for p in (*CLEANUP, *LEGALIZE, *RAISE))
+EXACT_PARAMETERS = ("Pow", "Resize", "Upsample")
 
 
 class Fault(AssertionError):
@@ -40,6 +42,8 @@ class Trial:
     plan: Plan
     whim: int | None = None
     """Seeds a judge that accepts some rewrites whatever they cost, since each must be right even where it is slow."""
+    fused: bool = False
+    """Whether to run the result with ONNX Runtime's own rewrites as well."""
 
     @property
     def is_default(self):
@@ -51,7 +55,8 @@ def trials(seed):
     rng = random.Random(seed)
     sizes, (first, second, third) = example_sizes(rng), rng.sample(TARGETS, 3)
     varied = Plan(second, sizes=sizes, **options(rng))
-    return Trial(Plan(first, sizes=sizes)), Trial(varied), Trial(Plan(third, sizes=sizes), seed)
+    default, fused = Plan(first, sizes=sizes), rng.random() < 0.15
+    return Trial(default, None, fused), Trial(varied, None, fused), Trial(replace(default, target=third), seed)
 
 
 @contextlib.contextmanager
@@ -93,8 +98,21 @@ def time_of(model, plan):
     return _TIME[plan.target](Ledger(editable, plan.target, ExampleSizes(editable, plan.sizes)).total)
 
 
-def outputs(model, feeds):
-    runner = session(model)
+def structure(graph, outer=()):
+    """What a graph computes and how, apart from the names and the order of its nodes and constants."""
+    known = dict(outer) | {x.name: hash((len(outer) > 0, at)) for at, x in enumerate(graph.input)}
+    for weight in graph.initializer:
+        array = numpy_helper.to_array(weight).squeeze()
+        known[weight.name] = hash((array.shape, array.tobytes()))
+    for node in graph.node:
+        attrs = {a.name: structure(a.g, known) if a.HasField("g") else a.SerializeToString() for a in node.attribute}
+        form = (node.op_type, *map(known.get, node.input), frozenset(attrs.items()))
+        known |= {name: hash((form, at)) for at, name in enumerate(node.output)}
+    return len(graph.node), *(known[y.name] for y in graph.output)
+
+
+def outputs(model, feeds, fused=False):
+    runner = session(model, fused)
     return [runner.run(None, feed) for feed in feeds]
 
 
@@ -132,27 +150,36 @@ class Examination:
     def examine(self, trial):
         result, rewrites = optimize(self.case.model, trial)
         self.fired.update(rewrites.keys())
-        self.require_right(result)
+        if (content := result.SerializeToString()) not in self._right:
+            self.require_right(result)
+            if trial.fused and self.survives_fusion():
+                self.require_right(result, fused=True)
+            self._right.add(content)
         if trial.is_default:
             self.require_settled(result, trial)
 
-    def require_right(self, result):
-        if (content := result.SerializeToString()) in self._right:
-            return
+    def survives_fusion(self):
+        """Whether ONNX Runtime's own rewrites get the original right."""
+        with contextlib.suppress(Fault):
+            self.require_right(self.case.model, fused=True)
+            return True
+        return False
+
+    def require_right(self, result, fused=False):
+        prefix = "fused and " * fused
         try:
-            onnx.checker.check_model(content, full_check=True)
-            actual = outputs(result, self.case.feeds)
+            onnx.checker.check_model(result, full_check=True)
+            actual = outputs(result, self.case.feeds, fused)
         except Exception as cause:
-            raise Fault("invalid", cause) from cause
+            raise Fault(f"{prefix}invalid", cause) from cause
         for index, (expected_run, actual_run) in enumerate(zip(self.expected, actual, strict=True)):
             for slot, (a, b) in enumerate(zip(expected_run, actual_run, strict=True)):
                 if (a.dtype, a.shape) != (b.dtype, b.shape):
-                    raise Fault("wrong", f"output {slot} is {b.dtype}{b.shape} for {a.dtype}{a.shape}")
+                    raise Fault(f"{prefix}wrong", f"output {slot} is {b.dtype}{b.shape} for {a.dtype}{a.shape}")
                 gap = 0 if np.array_equal(a, b) else distance(a, b)
                 allowed = gap and self.tolerance * float(np.abs(a[np.isfinite(a)]).max(initial=1))
                 if gap > allowed and gap > 4 * self.sensitivity(index, slot):
-                    raise Fault("wrong", f"output {slot} is off by {gap:.3g} in run {index}")
-        self._right.add(content)
+                    raise Fault(f"{prefix}wrong", f"output {slot} is off by {gap:.3g} in run {index}")
 
     def sensitivity(self, index, slot):
         """How far an output of the original moves when its inputs and weights move in their last bits."""
@@ -169,12 +196,12 @@ class Examination:
         return worst
 
     def require_settled(self, result, trial):
+        """No costlier than the original, or than its normal form, which is taken whatever the estimate; and stable."""
         before, after = (time_of(model, trial.plan) for model in (self.case.model, result))
         if after > before:
-            raise Fault("costlier", f"{after} for {before}")
+            normal, _ = optimize(self.case.model, Trial(replace(trial.plan, passes=NORMAL_FORMS)))
+            if after > time_of(normal, trial.plan):
+                raise Fault("costlier", f"{after} for {before}")
         again, rewrites = optimize(result, trial)
-        if again != result:
+        if again != result and structure(again.graph) != structure(result.graph):
             raise Fault("unstable", dict(rewrites))
-
-
-EXACT_PARAMETERS = ("Pow", "Resize", "Upsample")

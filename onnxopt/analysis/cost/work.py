@@ -34,6 +34,7 @@ _KINDS = {
     **dict.fromkeys(("BatchNormalization", "QuantizeLinear", "DequantizeLinear"), Kind.POINTWISE),
     **dict.fromkeys(("Shape", "Size", "Constant"), Kind.SHAPE),
     "Transpose": Kind.TRANSPOSE,
+    "Identity": Kind.RESHAPE,
 }
 _FAMILIES = {
     Family.SHUFFLE: Kind.RESHAPE,

@@ -31,6 +31,8 @@ def merge(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("no dense contraction comes before it alone")
     if inner.bias and not outer.keeps_shifts:
         return Refusal("the padding would get the first bias")
+    if inner.filters != outer.channels:
+        return Refusal("they work on different axes")
     bias = outer.after(None, inner.bias).bias
     if outer.is_pointwise and (after := resized(shuffle, inner.axis, outer.axis, outer.filters)):
         both = inner.derive(

@@ -96,6 +96,15 @@ def _radicand(value: Value, *, inverse: bool) -> Value | None:
     return _radicand(node.inputs[-1], inverse=False) if inverse else node.inputs[0]
 
 
+def _is_shared(statistic: Value, *sources: Value) -> bool:
+    """Whether others read a statistic or a step towards it, so that one operator would compute it a second time."""
+    while statistic not in sources and statistic.producer:
+        if sum(reader.op != "Shape" for reader in statistic.consumers) > 1:
+            return True
+        statistic = next((value for value in statistic.producer.inputs if not value.const), sources[0])
+    return False
+
+
 def _normalized(rw: Rewriter, deviation: Value, divisor: Value, *, inverse: bool) -> Value | None:
     radicand = _radicand(divisor, inverse=inverse)
     if not radicand or not (smoothed := _with_scalar(radicand, "Add")):
@@ -108,7 +117,7 @@ def _normalized(rw: Rewriter, deviation: Value, divisor: Value, *, inverse: bool
         statistic, centered = square, False
     else:
         return None
-    if not statistic.broadcasts_back(divisor):
+    if not statistic.broadcasts_back(divisor) or _is_shared(divisor, deviation, statistic.of):
         return None
     return Normalization(statistic.axes, epsilon, centered).build(rw, statistic.of)
 
@@ -159,6 +168,8 @@ def recognize_softmax(node: Node, rw: Rewriter) -> Rewrite:
     maximum = _reduction(floored[0] if floored and floored[1] == -np.inf else peak, "ReduceMax")
     if maximum != summed._replace(of=x) or not (summed.broadcasts_back(total) and summed.broadcasts_back(peak)):
         return Refusal("the exponent is not shifted by its maximum")
+    if sum(reader.op != "Shape" for reader in power.consumers) > 2 or _is_shared(total, power):
+        return Refusal("the exponentials or their sum have other readers")
     if len(summed.axes) > 1 or (rw.opset < 13 and summed.axes != (x.rank - 1,)):
         return Refusal("Softmax cannot work on those axes")
     return rw.op("Softmax", x, axis=summed.axes[0])
