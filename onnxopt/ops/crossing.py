@@ -85,7 +85,7 @@ def cross(node: Node, seed: int, shuffle: Shuffle) -> Crossing:
 
 
 def _stretched(node: Node, signature: Signature) -> Iterator[Signature]:
-    """An elementwise operator with its constants broadcast over more and more of the last axes, while they are small."""
+    """An elementwise operator with its constants broadcast over ever more of the last axes, while they are small."""
     result = signature.operands[-1]
     varying = {slot: value.rank for slot, value in enumerate(node.inputs) if value.const and value.const.size > 1}
     for rank in range(1, node.output.rank + 1) if result and varying else ():

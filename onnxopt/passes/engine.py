@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import GeneratorType
+from typing import cast
 
 from onnxopt.analysis.cost import Cost, Ledger
 from onnxopt.graph import Journal, Node, NotConstant, UnknownRank, Value, schema
@@ -41,6 +43,22 @@ class _Index(dict[str, list[tuple[Pass, Rule]]]):
         return self[op]
 
 
+def _alternatives(rule: Rule, node: Node, rw: Rewriter) -> Iterable[Rewrite]:
+    """What a rule offers, where something that only a run can tell is a refusal."""
+    try:
+        result = rule.apply(node, rw)
+    except (NotConstant, UnknownRank) as cause:
+        return (Refusal(str(cause)),)
+    return _guarded(result) if isinstance(result, GeneratorType) else (cast("Rewrite", result),)
+
+
+def _guarded(rewrites: Iterator[Rewrite]) -> Iterator[Rewrite]:
+    try:
+        yield from rewrites
+    except (NotConstant, UnknownRank) as cause:
+        yield Refusal(str(cause))
+
+
 class Engine:
     def __init__(self, rw: Rewriter, selected: Sequence[Pass]) -> None:
         self.rw, self.outcome = rw, Outcome()
@@ -58,8 +76,10 @@ class Engine:
                 self.outcome.rewrites[p.name] += changes
         self._journal.edits.clear()
         self._normalizing, self._follow_ups = [p for p in (*upkeep, *passes) if not p.judged], {}
-        has_judge = any(p.judged or any(rule.enables for rule in p.rules) for p in passes)
-        self._ledger = Ledger(self.rw.model, self.rw.target, self.rw.sizes) if has_judge else None
+        if not any(p.judged for p in passes):
+            self._ledger = None
+        elif not self._ledger:
+            self._ledger = Ledger(self.rw.model, self.rw.target, self.rw.sizes)
         own, index = _Index(passes), _Index([*upkeep, *passes])
         changed = True
         while changed:
@@ -93,7 +113,8 @@ class Engine:
         ledger = self._ledger if p.judged else None
         before = ledger.checkpoint() if ledger else None
         mark, count = self._journal.mark(), len(self._applied)
-        for rewrite in self._rewrites(rule, node):
+        self.rw.graph, self.rw.root = node.graph, node
+        for rewrite in _alternatives(rule, node, self.rw):
             if not isinstance(rewrite, Refusal):
                 retyped = self._replace({node.output: rewrite} if isinstance(rewrite, Value) else rewrite, mark)
                 self._applied.append(p.name)
@@ -117,17 +138,6 @@ class Engine:
                     ledger.restore(before)
             self.rw.graph, self.rw.root = node.graph, node
         return None
-
-    def _rewrites(self, rule: Rule, node: Node) -> Iterator[Rewrite]:
-        self.rw.graph, self.rw.root = node.graph, node
-        try:
-            result = rule.apply(node, self.rw)
-            if isinstance(result, Refusal | Value | dict) or not isinstance(result, Iterator):
-                yield result
-            else:
-                yield from result
-        except (NotConstant, UnknownRank) as cause:
-            yield Refusal(str(cause))
 
     def _follow_up(self, rule: Rule) -> list[_Index]:
         """The normal forms, joined by the enabled passes one after the other."""

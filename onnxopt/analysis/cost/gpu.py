@@ -88,7 +88,10 @@ def _shuffle(node: Node, work: Work, source: State) -> tuple[float, State]:
     strides = view_strides(node, source.strides)
     if strides is None:
         return _kernel(2 * work.written), _GENERATED
-    return fused, State(Place.MEMORY, None if strides == contiguous(node.output.shape) else strides, source.origin)
+    if strides == contiguous(node.output.shape):
+        return fused, State(Place.MEMORY, None, source.origin)
+    is_output = work.moved and node.output.sole_consumer is node.graph.sink  # which no view can stand for
+    return 2 * work.moved / _BYTES_PER_NS if is_output else fused, State(Place.MEMORY, strides, source.origin)
 
 
 def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: ExampleSizes) -> tuple[float, State]:
@@ -108,6 +111,8 @@ def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], size
     hosts = [Place.GENERATED]
     if is_pointwise:
         hosts = [Place.PROBABILITIES, Place.SCORES, Place.GENERATED, Place.EPILOGUE]
+        if any(value.made_by("Conv") for value, _ in operands):
+            hosts = [Place.EPILOGUE, Place.GENERATED]
     elif node.op == "Softmax" and axis_of(node, -1) == node.output.rank - 1:
         hosts = [Place.SCORES, Place.GENERATED]
     for place in hosts:

@@ -14,7 +14,7 @@ from onnxopt.graph import Model, Node, Value
 
 _WIDE = 64  # a node with more operands than this is priced once, not again whenever one of them changes
 _CPU_NS_PER_GPU_NS = 100  # how `portable` weighs the two where neither is harmed
-_SHUFFLE = 3000  # ns on the CPU that a shuffle must earn, since it may break a fusion that no model here knows of
+_SHUFFLE_CPU_NS, _SHUFFLE_GPU_NS = 3000, 60  # what a shuffle must earn, since it may break a fusion unknown here
 _NOISE = 0.04  # a rise by this share of what a rewrite touches is no harm
 
 
@@ -154,7 +154,7 @@ class Ledger:
         TensorRT's kernels may not be bought with arithmetic, and under `portable` neither runtime may be harmed.
         """
         change = self.checkpoint().total - since.total
-        saved = Cost(-change.shuffles * _SHUFFLE, -change.shuffles * _SHUFFLE // _CPU_NS_PER_GPU_NS)
+        saved = Cost(-change.shuffles * _SHUFFLE_CPU_NS, -change.shuffles * _SHUFFLE_GPU_NS)
         if (_TIME[self._target](change - saved), *change[2:5]) >= (0, 0, 0, 0):
             return False
         if self._target == "ort-cpu":

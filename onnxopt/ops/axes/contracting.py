@@ -60,6 +60,8 @@ class _Contraction:
         if seed != 1 and len(channel) == 1 and self._suits_conv(channel[0]):
             return self._as_conv(channel[0])
         product = self._from_operand() if seed < 2 else self._from_result(0) or self._from_result(1)
+        if seed > 1 and axes[1:] == ((),) and node.output.rank == 2 and positions(axes, [_N]):
+            product = self._from_result(1)  # a row as a column
         if product is None:
             raise Blocked("a matrix product cannot take that order")
         self._require_whole_matrices(product)
@@ -72,7 +74,9 @@ class _Contraction:
         for slot, free in ((product.left, product.rows), (1 - product.left, product.columns)):
             pieces, other = self.arranged.whole(*self.own[slot]), self.node.inputs[1 - slot]
             batched = [piece for axis in product.batch for piece in axis if piece in pieces]
-            if not self.arranged.spans(slot, tuple(batched)) or (slot == product.left and free and _is_matrix(other)):
+            if not self.arranged.spans(slot, tuple(batched)) or (
+                slot == product.left and free and (other.rank == 1 or _is_matrix(other))
+            ):
                 continue
             if self.node.inputs[slot].const or pieces[-1] in batched:
                 raise Blocked("the product would fall apart into many small ones")
@@ -247,10 +251,15 @@ def einsum(node: Node) -> Description:
             for slot, operand in enumerate(operands)
         ]
         letters = iter(string.ascii_letters)
-        letter = {axis: next(letters) for axis in dict.fromkeys(axis for share in shares for axis in share) if axis}
+        letter = {
+            axis: next(letters) for axis in dict.fromkeys(axis for share in shares[:-1] for axis in share) if axis
+        }
         inputs = ["".join(letter.get(axis) or next(letters) for axis in share) for share in shares[:-1]]
-        shares[-1] = tuple(axis for axis in shares[-1] if axis and letter[axis] in "".join(inputs))
-        text = f"{','.join(inputs)}->{''.join(letter[axis] for axis in shares[-1])}"
+        needed = {letter[a] for a in letter if a in shares[-1] or any(arranged.signature.sizes(i) for i, _ in a)}
+        units = (a for a in dict.fromkeys("".join(inputs)) if a not in needed)  # the result's can be any of these
+        result = [(axis, letter.get(axis) or next(units, "")) for axis in shares[-1]]
+        shares[-1] = tuple(axis for axis, name in result if name)
+        text = f"{','.join(inputs)}->{''.join(name for _, name in result)}"
         return Respelling(shares, lambda b, new: [b.op("Einsum", *new, equation=text)])
 
     return Description(Signature(tuple(operands), summed), respell)

@@ -13,7 +13,7 @@ from onnxopt.ops.parameters import numbers
 from onnxopt.passes.linear.affine import AFFINE_OPS, Affine
 from onnxopt.passes.linear.projection import PROJECTIONS, Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.passes.shuffles.chains import shuffled
+from onnxopt.passes.shuffles.chains import replayed, shuffled
 
 _LONGEST_PATH = 8
 _CANCELLATION = 1e3  # shifts that cancel by more than this are there for their rounding
@@ -31,12 +31,6 @@ def _commuting_path(value: Value, scale: float) -> tuple[Value, list[Node]]:
     return value, path
 
 
-def _replayed(rw: Rewriter, path: list[Node], value: Value) -> Value:
-    for node in path:
-        value = rw.like(node, value).output
-    return value
-
-
 def _as_scalar(affine: Affine | None) -> float | None:
     is_scalar = affine and affine.shift is None and affine.scale is not None and affine.scale.size == 1
     return affine.scale.item() if is_scalar and affine and affine.scale is not None else None
@@ -45,17 +39,17 @@ def _as_scalar(affine: Affine | None) -> float | None:
 @rule(*AFFINE_OPS)
 def into_producer(node: Node, rw: Rewriter) -> Rewrite:
     """s(x @ W + b) * a + c -> s(x @ W' + b'), through shuffles, and for a scalar a through all it commutes with."""
+    if (own := Projection.ending_at(node.output)) and own.node.output.rank != 2:
+        return Refusal("it is the bias already")
     if not (affine := Affine.of(node)):
         return Refusal("it is no constant scale or shift")
     if (factor := _as_scalar(affine)) is not None:
         top, path = _commuting_path(affine.x, factor)
         if len(top.uses) == 1 and (projection := Projection.ending_at(top)):
-            return _replayed(rw, path, projection.then(np.array([factor]), None).build(rw))
+            return replayed(rw, path, projection.then(np.array([factor]), None).build(rw))
     top, shuffle = chain(affine.x, private=True)
     if len(top.uses) != 1 or not (projection := Projection.ending_at(top)):
         return Refusal("no contraction with constant weights comes before it alone")
-    if node.op == "Add" and top is affine.x and projection.node.op == "MatMul" and top.rank > 2 and not projection.bias:
-        return Refusal("it is the bias already")
     if not (vectors := affine.along(shuffle.inverse(), projection.axis)):
         return Refusal("it varies along more than the channels")
     return shuffled(rw, projection.then(*vectors).build(rw), shuffle)
@@ -69,7 +63,7 @@ def into_consumer(node: Node, rw: Rewriter) -> Rewrite:
     top, path = _commuting_path(projection.x, 1)
     affine = Affine.of(top.producer) if len(top.uses) == 1 else None
     if affine and (factor := _as_scalar(affine)) and factor > 0:
-        return {projection.output: projection.after(np.array([factor]), None).build(rw, _replayed(rw, path, affine.x))}
+        return {projection.output: projection.after(np.array([factor]), None).build(rw, replayed(rw, path, affine.x))}
     top, shuffle = chain(projection.x, private=True)
     if len(top.uses) != 1 or not (affine := Affine.of(top.producer)):
         return Refusal("no constant scale or shift comes before it alone")
@@ -90,9 +84,9 @@ def _run(node: Node) -> tuple[Affine, int] | None:
         if np.prod(np.broadcast_shapes(*shapes)) > max(np.prod(shape) for shape in shapes):
             break
         both = inner.then(total)
-        if total.shift is not None and both.shift is not None:
-            if np.abs(total.shift).max() > _CANCELLATION * (1 + np.abs(both.shift).max()):
-                break
+        last, merged = (0 if shift is None else np.abs(shift).max() for shift in (total.shift, both.shift))
+        if last > _CANCELLATION * (1 + merged):
+            break
         if not all(np.isfinite(_typed(term, total.x)).all() for term in both[1:] if term is not None):
             break
         total, length = both, length + 1
@@ -107,7 +101,7 @@ def _typed(term: Array, like: Value) -> Array:
 @rule(*AFFINE_OPS)
 def merge_run(node: Node, rw: Rewriter) -> Rewrite:
     """Several scales and shifts in a row -> one of each."""
-    run = _run(node)
+    run = _run(node) if any(value.made_by(*AFFINE_OPS) for value in node.inputs) else None
     if not run or run[1] <= sum(term is not None for term in run[0][1:]):
         return Refusal("there is nothing to merge")
     return _spelled(rw, run[0])
@@ -126,8 +120,8 @@ def _spelled(rw: Rewriter, affine: Affine) -> Value:
 @rule("Add", "Sub", "Mul", "Div")
 def as_batch_norm(node: Node, rw: Rewriter) -> Rewrite:
     """x * a + c, per channel of an image -> BatchNormalization, which is one pass in the layout of the Convs."""
-    run, reader = _run(node), node.output.sole_consumer
-    if not run or node.output.rank != 4 or node.output.dtype != TensorProto.FLOAT or Affine.of(reader):
+    run = _run(node) if node.output.rank == 4 and node.output.dtype == TensorProto.FLOAT else None
+    if not run or Affine.of(node.output.sole_consumer):
         return Refusal("it ends no run of scales and shifts of an image")
     if not (vectors := run[0].along(Shuffle.identity(node.output.shape), 1)) or vectors[1] is None:
         return Refusal("it shifts nothing, or not by channel")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 
@@ -46,6 +46,13 @@ def transposed(rw: Rewriter, x: Value, *perm: int) -> Value:
 
 def reshaped(rw: Rewriter, x: Value, *shape: Dim) -> Value:
     return shuffled(rw, x, Shuffle.reshape(x.shape, shape))
+
+
+def replayed(rw: Rewriter, path: Iterable[Node], value: Value) -> Value:
+    """Copies of some nodes, each reading the one before, and the first this value."""
+    for node in path:
+        value = rw.like(node, value).output
+    return value
 
 
 @rule(*SHUFFLE_OPS)
@@ -95,3 +102,21 @@ def implied_by_broadcast(node: Node, rw: Rewriter) -> Rewrite:
     if all(is_indifferent(reader) and x.rank <= reader.output.rank for reader, _ in y.uses):
         return x
     return Refusal("a reader needs the rank")
+
+
+@rule(*SHUFFLE_OPS)
+def merge_across_unary(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
+    """s(f(t(g(u(x))))) -> (s t u)(f(g(x))), or f(g((s t u)(x))), for unary f and g. No two need gain by merging."""
+    if not (total := as_shuffle(node)):
+        return
+    value, path, count = node.inputs[0], list[Node](), 1
+    while len(value.uses) == 1 and (step := value.producer) and len(path) + count < LONGEST_CHAIN:
+        if shuffle := as_shuffle(step):
+            total, count = shuffle.then(total), count + 1
+        elif operator(step).family is Family.UNARY:
+            path.insert(0, step)
+        else:
+            break
+        value = step.inputs[0]
+    for at in (len(path), 0) if path and count > max(len(spell(total)), 2) else ():
+        yield replayed(rw, path[at:], shuffled(rw, replayed(rw, path[:at], value), total))

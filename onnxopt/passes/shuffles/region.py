@@ -49,8 +49,10 @@ class _Demand:
     if_switched: list[Node] = field(default_factory=list)
 
 
-def _long_axes(shape: Shape) -> int:
-    return len(shape) - shape.count(1)
+def _outgrows_attention(before: Shape, after: Shape) -> bool:
+    """Whether there are more long axes than before, other than a batch and heads in front of the same matrices."""
+    is_usual = len(after) <= 4 and after[-2:] == before[-2:]
+    return len(after) - after.count(1) > len(before) - before.count(1) and not is_usual
 
 
 class Crossings(dict[Hashable, Crossing]):
@@ -61,7 +63,7 @@ class Crossings(dict[Hashable, Crossing]):
         if key not in self:
             crossing = cross(node, slot, view)
             result = crossing.shuffles[-1]
-            if result and _long_axes(result.target) > _long_axes(result.source) and is_attention_product(node):
+            if result and _outgrows_attention(result.source, result.target) and is_attention_product(node):
                 raise Blocked("attention would get more axes than TensorRT's kernel writes")
             self[key] = crossing
         return self[key]

@@ -19,6 +19,9 @@ from onnxopt.symbolic import Dim, is_resolved
 _SMALL = 3  # nodes
 
 
+_Switched = dict[Node, Crossing]
+
+
 class _Verdict(NamedTuple):
     """Why a region refused a layout. It stands for the rest of the sweep, unless the region changes."""
 
@@ -37,30 +40,34 @@ class _Verdicts(dict[tuple[Value, Shuffle], _Verdict]):
 @rule(*SHUFFLE_OPS)
 def move_shuffle(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
     """f(s(x), y) <-> s'(f'(x, s''(y))), for all the nodes of a region that gain by it together."""
-    verdicts, reasons = rw.memo(_Verdicts), {}
-    for start, view in _proposals(node):
+    verdicts, proposals, regions = rw.memo(_Verdicts), list(_proposals(node)), []
+    for start, view in proposals:
         if not (verdict := verdicts.get((start, view))) or not verdict.stands(rw):
             region = Region(node.graph, start, view, rw.memo(Crossings))
-            for switched in _choices(region, rw, view):
-                yield _switch(rw, switched)
-            uses = {value: set(value.uses) for value in region.views if len(value.uses) <= MOST_READERS}
-            verdict = _Verdict(_explanation(region), rw.sweep, uses)
-            verdicts.update(dict.fromkeys(region.views.items(), verdict))
-        reasons[f"{'below' if start is node.output else 'above'}, {verdict.reason}"] = None
-    yield Refusal("; ".join(reasons) or "it is part of a chain in normal form")
+            gains, ties = _choices(region, rw, view)
+            regions.append((region, ties))
+            yield from (_switch(rw, switched) for switched in gains)
+    for region, ties in regions:
+        yield from (_switch(rw, switched) for switched in ties)
+        uses = {value: set(value.uses) for value in region.views if len(value.uses) <= MOST_READERS}
+        verdicts.update(dict.fromkeys(region.views.items(), _Verdict(_explanation(region), rw.sweep, uses)))
+    reasons = {"below" if key[0] is node.output else "above": verdicts[key].reason for key in reversed(proposals)}
+    explained = "; ".join(f"{side} it, {reason}" for side, reason in reversed(reasons.items()))
+    yield Refusal(explained or "it leads to another shuffle, and together they are in normal form")
 
 
 def _proposals(node: Node) -> Iterator[tuple[Value, Shuffle]]:
-    """The layouts in which the nodes below, and then those above, would not need this shuffle or its chain."""
-    if not (own := as_shuffle(node)):
+    """The layouts in which the nodes below a chain, and then those above, would need none of it or one node less."""
+    y = node.output
+    if not (last := as_shuffle(node)) or (len(y.uses) <= MOST_READERS and all(as_shuffle(n) for n, _ in y.uses)):
         return
-    x, y = node.inputs[0], node.output
-    if len(y.uses) <= MOST_READERS and not all(as_shuffle(reader) for reader, _ in y.uses):
-        yield from ((y, view) for view in _variants(chain(y)[1].inverse(), own.inverse()))
+    x, whole = chain(y)
+    if len(y.uses) <= MOST_READERS:
+        yield from ((y, view) for view in _variants(whole.inverse(), last.inverse()))
     if not as_shuffle(x.producer) and not x.const and (x.producer or len(x.uses) > 1):
-        while (reader := y.sole_consumer) and as_shuffle(reader) and chain(reader.output)[0] is x:
-            y = reader.output
-        yield from ((x, view) for view in _variants(chain(y)[1], own))
+        while node.inputs[0] is not x and node.inputs[0].producer:
+            node = node.inputs[0].producer
+        yield from ((x, view) for view in _variants(whole, as_shuffle(node) or whole))
 
 
 def _variants(whole: Shuffle, nearest: Shuffle) -> list[Shuffle]:
@@ -72,24 +79,25 @@ def _variants(whole: Shuffle, nearest: Shuffle) -> list[Shuffle]:
     return [view for view in dict.fromkeys(variants) if not view.is_identity]
 
 
-def _choices(region: Region, rw: Rewriter, view: Shuffle) -> Iterator[dict[Node, Crossing]]:
-    """The sets of nodes worth trying, from the boldest change of kernels to none.
+def _choices(region: Region, rw: Rewriter, view: Shuffle) -> tuple[list[_Switched], list[_Switched]]:
+    """The sets of nodes that would copy less, and then no more, each from the boldest change of kernels to none.
 
-    A choice that copies no less may still let kernels fuse, so those are tried where a matrix kernel is near. It may also
-    leave reshapes that broadcasting implies, so they are tried in a small region too.
+    One that copies no less may still let kernels fuse where a matrix kernel is near, or shed the reshapes that
+    broadcasting implies in a small region.
     """
-    tried: list[set[Hashable]] = [set()]
     near = (*region.crossings, *region.obstacles, *(chain(v)[0].producer for v in region.views))
     may_fuse = any(n and (n.op == "Conv" or (view.steps and n.op in ("MatMul", "Gemm"))) for n in near)
-    for most in sorted({crossing.change for crossing in region.crossings.values()}, reverse=True):
-        gain, fewest, all_of_them = region.choose(most, rw.sizes)
-        for chosen in (
-            fewest if gain > 0 else set(),
-            all_of_them if may_fuse or len(region.crossings) <= _SMALL else set(),
-        ):
-            if chosen not in tried:
-                tried.append(chosen)
-                yield {node: crossing for node, crossing in region.crossings.items() if node in chosen}
+    levels = sorted({crossing.change for crossing in region.crossings.values()}, reverse=True)
+    cuts = [region.choose(most, rw.sizes) for most in levels]
+    gains = dict.fromkeys(frozenset(fewest) for gain, fewest, _ in cuts if gain > 0)
+    ties = dict.fromkeys(
+        frozenset(most) for _, _, most in cuts if most and (may_fuse or len(region.crossings) <= _SMALL)
+    )
+
+    def switched(chosen: frozenset[Hashable]) -> _Switched:
+        return {node: crossing for node, crossing in region.crossings.items() if node in chosen}
+
+    return list(map(switched, gains)), [switched(chosen) for chosen in ties if chosen not in gains]
 
 
 def _explanation(region: Region) -> str:
@@ -99,7 +107,7 @@ def _explanation(region: Region) -> str:
     return "moving it would not lower the cost" + (f" ({obstacle})" if obstacle else "")
 
 
-def _switch(rw: Rewriter, switched: dict[Node, Crossing]) -> dict[Value, Value]:
+def _switch(rw: Rewriter, switched: _Switched) -> dict[Value, Value]:
     """Rebuild the nodes in their new layout, and give everyone else the values as they were."""
 
     rebuilt: dict[Value, tuple[Value, Shuffle]] = {}  # for each old result, the new one and the way back from it
