@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from onnxopt.graph import Model, Type, Value
+from onnxopt.graph import ABSENT, Model, Type, Value
 from onnxopt.graph.types import bits
 from onnxopt.symbolic import Atom, Dim, Expr, evaluate
 
@@ -25,6 +25,7 @@ class ExampleSizes:
                     self._sizes.setdefault(dim.atom.name, typical)
         self._dims: dict[Dim, int] = {}
         self._elements: dict[Type, int] = {}
+        self._bytes: dict[Type, int] = {}
 
     def _size_of(self, atom: Atom) -> int:
         return self._sizes.get(atom.name, _LENGTH)
@@ -43,4 +44,6 @@ class ExampleSizes:
         return count
 
     def bytes(self, value: Value) -> int:
-        return self.elements(value) * bits(value.dtype) // 8 if value else 0
+        if (count := self._bytes.get(value.type)) is None:
+            count = self._bytes[value.type] = self.elements(value) * bits(value.dtype) // 8
+        return 0 if value is ABSENT else count

@@ -16,7 +16,7 @@ from onnxopt.ops.table import QUANTIZERS, Family, Linearity, Operator, is_pure, 
 from onnxopt.ops.windows import Geometry, conv_geometry
 
 __all__ = [
-    "QUANTIZERS", "Equation", "Family", "Geometry", "Invalid", "Linearity", "Operator", "SliceRange", "axis_of", "conv_geometry",
-    "einsum_equation", "elements", "integers", "is_pure", "operator", "pad_amounts", "permutation", "reduced_axes",
-    "slice_ranges", "split_sizes",
+    "QUANTIZERS", "Equation", "Family", "Geometry", "Invalid", "Linearity", "Operator", "SliceRange", "axis_of",
+    "conv_geometry", "einsum_equation", "elements", "integers", "is_pure", "operator", "pad_amounts", "permutation",
+    "reduced_axes", "slice_ranges", "split_sizes",
 ]  # fmt: skip

@@ -68,6 +68,8 @@ class Engine:
         self._normalizing: list[Pass] = []
         self._follow_ups: dict[Rule, list[_Index]] = {}
         self._applied: list[str] = []
+        self._settled: set[Pass] = set()
+        """The passes that have nothing to do on the model as it is."""
 
     def run(self, passes: Sequence[Pass], upkeep: Sequence[Pass] = ()) -> None:
         """Apply the passes to the whole model until a sweep changes nothing, and `upkeep` around each change."""
@@ -80,11 +82,11 @@ class Engine:
             self._ledger = None
         elif not self._ledger:
             self._ledger = Ledger(self.rw.model, self.rw.target, self.rw.sizes)
-        own, index = _Index(passes), _Index([*upkeep, *passes])
-        changed = True
-        while changed:
+        index = _Index([*upkeep, *passes])
+        while pending := [p for p in passes if p.rules and p not in self._settled]:
             self.rw.sweep += 1
-            changed = self._settle(self.rw.model.graph.walk(), index, own)
+            if not self._settle(self.rw.model.graph.walk(), index, _Index(pending)):
+                self._settled.update(pending)
 
     def _settle(self, start: Iterable[Node], index: _Index, sweep: _Index | None = None) -> bool:
         """Apply rules to these nodes, and to those around each change. Says whether anything changed.
@@ -113,7 +115,7 @@ class Engine:
         ledger = self._ledger if p.judged else None
         before = ledger.checkpoint() if ledger else None
         mark, count = self._journal.mark(), len(self._applied)
-        self.rw.graph, self.rw.root = node.graph, node
+        self.rw.graph, self.rw.root, self.rw.is_nested = node.graph, node, nested
         for rewrite in _alternatives(rule, node, self.rw):
             if not isinstance(rewrite, Refusal):
                 retyped = self._replace({node.output: rewrite} if isinstance(rewrite, Value) else rewrite, mark)
@@ -136,7 +138,7 @@ class Engine:
                 del self._applied[count:]
                 if ledger and before:
                     ledger.restore(before)
-            self.rw.graph, self.rw.root = node.graph, node
+            self.rw.graph, self.rw.root, self.rw.is_nested = node.graph, node, nested
         return None
 
     def _follow_up(self, rule: Rule) -> list[_Index]:
@@ -166,6 +168,7 @@ class Engine:
             self.outcome.gains[name] = self.outcome.gains.get(name, Cost()) + gain
         self.outcome.rewrites.update(self._applied)
         self._applied.clear()
+        self._settled.clear()
         if self._ledger:
             self._ledger.commit()
         self._journal.edits.clear()
@@ -189,7 +192,7 @@ class Engine:
                 new = replacements[new]
             graph.replace(old, new)
         self._sweep([*made, *(old.producer for old in replacements if old.producer)])
-        retyped, queue = {}, deque(dict.fromkeys(stale))
+        retyped, queue = dict[Node, None](), deque(dict.fromkeys(stale))
         while queue:
             node = queue.popleft()
             if node.alive and shapes.update(node):

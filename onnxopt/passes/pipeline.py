@@ -45,6 +45,8 @@ SPECIALIZE: tuple[Pass, ...] = (
     ),
 )
 """Last, because their results hide the structure that other rules look for."""
+JUDGED: tuple[Pass, ...] = (*ROLL_UP, *FOLD, *LAYOUT, *SPECIALIZE)
+"""These run once more together, until none finds anything, so that a second run changes nothing."""
 LOWER: tuple[Pass, ...] = (spellings.LOWERING,)
 """From composite operators to the target's best spelling. No one can skip these."""
 
@@ -105,6 +107,7 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
         ("Choosing layouts", selected((*FOLD, *LAYOUT))),
         *forced((*FOLD, *LAYOUT)),
         ("Specializing", selected(SPECIALIZE)),
+        ("Settling", selected((*RAISE, *JUDGED))),
         *forced(SPECIALIZE),
         ("Spelling for the target", LOWER),
         ("Legalizing what is left", selected((QUANTIZED, *LEGALIZE)) if plan.target == "tensorrt" else []),
@@ -112,7 +115,7 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
     report = progress or (lambda title: None)
     report("Inferring shapes")
     rw = Rewriter(model, evaluate, plan.target, plan.sizes)
-    engine = Engine(rw, selected((*FOLD, *LAYOUT, *SPECIALIZE)))
+    engine = Engine(rw, selected(JUDGED))
     cleanup = selected(CLEANUP)
     upkeep = [replace(p, bulk=None) for p in cleanup]
     report("Cleaning up")

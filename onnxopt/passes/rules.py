@@ -41,6 +41,8 @@ class Rewriter(Builder):
         """The node being rewritten, whose place in the file and name the new nodes take."""
         self.sweep = 0
         """Counts the sweeps. What a rule remembers from this one is true if the sweep turns out to change nothing."""
+        self.is_nested = False
+        """Whether the rule runs as the follow-up of another, which is reason to look no further than around that."""
         self._memos: dict[Callable[[], Any], Any] = {}
 
     def memo(self, make: Callable[[], T]) -> T:

@@ -195,7 +195,8 @@ def recurrence(d, _):
         return [parts[at] for at in order]
 
     for x in steps_of(d, d.choice([2, 2, 3]), batch, features):
-        outer, inner = (d.op("Gemm", *terms) if is_gemm else terms[0] @ terms[1] + terms[2] for terms in ((x, w, b), (h, r, c)))  # fmt: skip
+        layers = ((x, w, b), (h, r, c))
+        outer, inner = (d.op("Gemm", v, m, bias) if is_gemm else v @ m + bias for v, m, bias in layers)
         if kind == "LSTM":
             i, f, o, g = gates(outer + inner)
             state = d.op("Sigmoid", f) * state + d.op("Sigmoid", i) * d.op("Tanh", g)

@@ -11,19 +11,19 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxopt.analysis.cost.ledger import _TIME, Ledger
-from onnxopt.analysis.shapes import Shapes
-from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.cost.ledger import Ledger, objective
 from onnxopt.graph import from_proto, to_proto
 from onnxopt.passes.catalog import TARGETS
-from onnxopt.passes.pipeline import CLEANUP, LEGALIZE, RAISE, Plan, run
+from onnxopt.passes.engine import Engine
+from onnxopt.passes.pipeline import CLEANUP, LEGALIZE, QUANTIZED, RAISE, Plan, run
+from onnxopt.passes.rules import Rewriter
 from onnxopt.runtime.ort import evaluate
 from tests.random_graphs.cases import example_sizes, options
 from tests.support import session
 
 PATIENCE_SECONDS = 5
 WHIMS = 8
-NORMAL_FORMS = tuple(p.name for p in (*CLEANUP, *LEGALIZE, *RAISE))
+NORMAL_FORMS = tuple(p.name for p in (*CLEANUP, *LEGALIZE, QUANTIZED, *RAISE))
 EXACT_PARAMETERS = ("Pow", "Resize", "Upsample")
 
 
@@ -92,10 +92,10 @@ def optimize(model, trial):
 
 
 def time_of(model, plan):
-    """The cost model's estimate for the target."""
-    editable = from_proto(model)
-    Shapes(editable)
-    return _TIME[plan.target](Ledger(editable, plan.target, ExampleSizes(editable, plan.sizes)).total)
+    """The cost model's estimate for the target. It prices the spellings that runtimes fuse as one operator."""
+    rw = Rewriter(from_proto(model), evaluate, plan.target, plan.sizes)
+    Engine(rw, ()).run(RAISE)
+    return objective(Ledger(rw.model, plan.target, rw.sizes).total, plan.target)[0]
 
 
 def structure(graph, outer=()):

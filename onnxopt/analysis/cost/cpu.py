@@ -37,6 +37,7 @@ _EFFORT = {
 }  # fmt: skip
 _REORDER, _TRANSPOSE_ROWS, _TRANSPOSE_MATRICES, _TRANSPOSE_ELEMENTS = 1.3, 1.3, 2.2, 12
 _NORM_BY_PRODUCTS, _SPELLED_OUT_NORM, _SKIP_NORM = 8.3, 35, 25
+_NORM_PARTS = 8  # further nodes, where it has to be spelled out
 _STRIDED_REDUCTION = 12
 _FUSED_INTO_CONV = {"Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Clip"}
 _KEEPS_BLOCKS = {"Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "onnxopt::Activation"}
@@ -76,7 +77,8 @@ def _pass(traffic: float) -> float:
 
 
 def _arithmetic(node: Node, work: Work, sizes: ExampleSizes) -> float:
-    return (work.flops + 2 * _RAMP * sizes.elements(node.output) * (node.attrs.get("group", 1) == 1)) / _FLOPS_PER_NS
+    ramp = 2 * _RAMP * sizes.elements(node.output) if node.attrs.get("group", 1) == 1 else 0
+    return (work.flops + ramp) / _FLOPS_PER_NS
 
 
 def _reorder(size: int) -> float:
@@ -99,6 +101,8 @@ def _price(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tu
     if node.op == "Add" and states == [State.PRODUCT] and all(isinstance(dim, int) for dim in node.output.shape):
         return copy / 2, State.PLAIN, False
     time = _CALL_NS + copy * _effort(node) + work.flops / _RECURRENT_FLOPS_PER_NS
+    if node.op == COMPOSITE and _effort(node) > _EFFORT[COMPOSITE]:
+        time += _NORM_PARTS * _CALL_NS
     if not states or min(states) < State.BLOCKED:
         return time, State.PLAIN, False
     if State.CONV in states and (node.op in _FUSED_INTO_CONV or node.attrs.get("function") == "hardswish"):

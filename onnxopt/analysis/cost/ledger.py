@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
 from onnxopt.analysis.cost import cpu, gpu
@@ -36,11 +35,14 @@ class Cost(NamedTuple):
         return Cost._make(map(operator.sub, self, other))
 
 
-_TIME: dict[str, Callable[[Cost], int]] = {
-    "ort-cpu": lambda cost: cost.cpu_ns,
-    "tensorrt": lambda cost: cost.gpu_ns,
-    "portable": lambda cost: cost.cpu_ns + cost.gpu_ns * _CPU_NS_PER_GPU_NS,
-}
+_WEIGHTS = {"ort-cpu": (1, 0), "tensorrt": (0, 1), "portable": (1, _CPU_NS_PER_GPU_NS)}
+
+
+def objective(cost: Cost, target: str) -> tuple[int, ...]:
+    """What a target minimizes: time, and then bytes moved, shuffles and nodes."""
+    per_cpu, per_gpu = _WEIGHTS[target]
+    cpu_ns, gpu_ns = cost.cpu_ns + cost.shuffles * _SHUFFLE_CPU_NS, cost.gpu_ns + cost.shuffles * _SHUFFLE_GPU_NS
+    return per_cpu * cpu_ns + per_gpu * gpu_ns, cost.moved, cost.shuffles, cost.nodes
 
 
 class _Entry(NamedTuple):
@@ -149,16 +151,16 @@ class Ledger:
         self._changes.clear()
 
     def has_improved(self, since: Checkpoint) -> bool:
-        """Whether time has fallen, or else bytes moved, shuffles or nodes.
+        """Whether the objective has fallen.
 
         TensorRT's kernels may not be bought with arithmetic, and under `portable` neither runtime may be harmed.
         """
         change = self.checkpoint().total - since.total
-        saved = Cost(-change.shuffles * _SHUFFLE_CPU_NS, -change.shuffles * _SHUFFLE_GPU_NS)
-        if (_TIME[self._target](change - saved), *change[2:5]) >= (0, 0, 0, 0):
+        if objective(change, self._target) >= (0, 0, 0, 0):
             return False
         if self._target == "ort-cpu":
             return True
+        saved = Cost(-change.shuffles * _SHUFFLE_CPU_NS, -change.shuffles * _SHUFFLE_GPU_NS)
         before = {node: old.cost if old else Cost() for node, old in reversed(self._changes[since.changes :])}
         touched = sum(before.values(), Cost())
         spares_the_cpu = change.cpu_ns <= max(_NOISE * touched.cpu_ns, saved.cpu_ns)

@@ -95,12 +95,12 @@ def batch_steps(node: Node, rw: Rewriter) -> Rewrite:
     products = [product for product in map(_step_product, node.outputs) if product and product.graph is node.graph]
     if len(products) < len(node.outputs) or len({(p.inputs[1], p.attrs.get("transB", 0)) for p in products}) > 1:
         return Refusal("the parts are not all multiplied by one matrix")
-    if axis == x.rank - 1:
-        return Refusal("it cuts the contracted axis")
-    weight = products[0].inputs[1]
+    sizes, weight = sizes_along(node.outputs, axis), products[0].inputs[1]
+    if axis == x.rank - 1:  # the steps lie side by side in each row
+        x, sizes = reshaped(rw, x, *x.shape[:-1], len(sizes), sizes[0]), [1] * len(sizes)
     if products[0].attrs.get("transB"):
         weight = shuffled(rw, weight, Shuffle.transpose(weight.shape, (1, 0)))
-    parts = split(rw, rw.op("MatMul", x, weight), axis, sizes_along(node.outputs, axis))
+    parts = split(rw, rw.op("MatMul", x, weight), axis, sizes)
     replacements = {}
     for step, part in zip(products, parts, strict=True):
         y = reshaped(rw, part, *step.output.shape)

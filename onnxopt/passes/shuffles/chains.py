@@ -83,25 +83,47 @@ def merge_shared_chain(node: Node, rw: Rewriter) -> Rewrite:
     return {reader.output: shuffled(rw, *chain(reader.output)) for reader in readers}
 
 
+def _changes_only_rank(node: Node) -> bool:
+    x, y, shuffle = node.inputs[0], node.output, as_shuffle(node)
+    return shuffle is not None and not shuffle.steps and (1,) * y.rank + x.shape == (1,) * x.rank + y.shape
+
+
+def _broadcasts(node: Node, x: Value) -> bool:
+    """Whether a node supplies the leading unit axes that an operand lacks, and would for x."""
+    if node.op == "MatMul":
+        return min(value.rank for value in (x, *node.inputs)) > 1
+    return operator(node).family is Family.BROADCAST and node.op != "PRelu" and node.graph.opset > 7
+
+
 @rule(*SHUFFLE_OPS)
 def implied_by_broadcast(node: Node, rw: Rewriter) -> Rewrite:
     """f(reshape(x), y) -> f(x, y), when the reshape only adds or drops leading unit axes, as broadcasting does."""
-    x, y, shuffle = node.inputs[0], node.output, as_shuffle(node)
-    if not shuffle or shuffle.steps or (1,) * y.rank + x.shape != (1,) * x.rank + y.shape:
+    x, y = node.inputs[0], node.output
+    if not _changes_only_rank(node):
         return Refusal("it does more than that")
 
     def is_indifferent(reader: Node) -> bool:
         if reader.op == "Expand":
             return reader.inputs[1].shape == (reader.output.rank,) and reader.inputs[1] is not y
         ranks = [x.rank if value is y else value.rank for value in reader.inputs]
-        if reader.op == "MatMul":
-            return min(y.rank, *ranks) > 1 and max(ranks) == reader.output.rank
-        broadcasts = operator(reader).family is Family.BROADCAST and reader.op != "PRelu" and rw.opset > 7
-        return broadcasts and max(ranks) == reader.output.rank
+        return _broadcasts(reader, x) and max(ranks) == reader.output.rank
 
     if all(is_indifferent(reader) and x.rank <= reader.output.rank for reader, _ in y.uses):
         return x
     return Refusal("a reader needs the rank")
+
+
+@rule(*SHUFFLE_OPS)
+def rank_from_constant(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
+    """reshape(f(x, c)) or f(reshape(x), c) -> f(x, reshape(c)), when the reshape only adds leading unit axes."""
+    x, y = node.inputs[0], node.output
+    if not _changes_only_rank(node) or x.rank >= y.rank:
+        return
+    for f in (x.producer if len(x.uses) == 1 else None, y.sole_consumer):
+        if f and f.graph is node.graph and _broadcasts(f, x) and (c := next((v for v in f.inputs if v.const), None)):
+            raised = reshaped(rw, c, *(1,) * (y.rank - c.rank), *c.shape)
+            result = rw.like(f, *({y: x, c: raised}.get(value, value) for value in f.inputs)).output
+            yield {y if f is x.producer else f.output: result}
 
 
 @rule(*SHUFFLE_OPS)

@@ -19,7 +19,6 @@ from onnxopt.passes.rules import GROWTH_BYTES
 from onnxopt.passes.shuffles.mincut import FORBIDDEN, Choice
 from onnxopt.symbolic import Shape
 
-MOST_NODES = 1024
 MOST_READERS = 256  # a value with more, or a node with more operands, is a boundary
 _PER_BYTE = 1 << 16  # bytes moved come before the number of shuffles
 _QUANTIZED_KERNELS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
@@ -70,13 +69,13 @@ class Crossings(dict[Hashable, Crossing]):
 
 
 class Region:
-    def __init__(self, graph: Graph, start: Value, view: Shuffle, known: Crossings) -> None:
+    def __init__(self, graph: Graph, start: Value, view: Shuffle, known: Crossings, most_nodes: int) -> None:
         self._known = known
         self.crossings: dict[Node, Crossing] = {}
         self.views = {start: view}
         self.obstacles: dict[Node, str] = {}
         queue = deque([start])
-        while queue and len(self.crossings) < MOST_NODES:
+        while queue and len(self.crossings) < most_nodes:
             value = queue.popleft()
             ports = list(value.uses) if len(value.uses) <= MOST_READERS else []
             if (producer := value.producer) and ports:
@@ -116,9 +115,9 @@ class Region:
                 yield value
 
     def choose(self, most: Change, sizes: ExampleSizes) -> tuple[int, set[Hashable], set[Hashable]]:
-        """What the best choice among the nodes that change at `most` so much gains, and its smallest and largest set."""
+        """The gain of the best choice among nodes that change at `most` so much, and its least and largest set."""
         nodes = {node: crossing for node, crossing in self.crossings.items() if crossing.change <= most}
-        choice, bases = Choice(), {}
+        choice, bases = Choice(), dict[Value, None]()
         for node, crossing in nodes.items():
             for value, shuffle in zip((*node.inputs, *node.outputs), crossing.shuffles, strict=True):
                 if shuffle is None:

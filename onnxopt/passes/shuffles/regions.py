@@ -19,18 +19,22 @@ from onnxopt.symbolic import Dim, is_resolved
 _SMALL = 3  # nodes
 
 
+_MOST_NODES, _NEARBY = 1024, 48
 _Switched = dict[Node, Crossing]
 
 
 class _Verdict(NamedTuple):
-    """Why a region refused a layout. It stands for the rest of the sweep, unless the region changes."""
+    """Why a region refused a layout. It stands for the rest of the sweep, unless a small region changes."""
 
     reason: str
     sweep: int
     uses: dict[Value, set[tuple[Node, int]]]
 
     def stands(self, rw: Rewriter) -> bool:
-        return self.sweep == rw.sweep and all(value.uses.keys() == uses for value, uses in self.uses.items())
+        if self.sweep != rw.sweep:
+            return False
+        is_large = len(self.uses) > 2 * _NEARBY and not rw.is_nested  # any change brings another sweep
+        return is_large or all(value.uses.keys() == uses for value, uses in self.uses.items())
 
 
 class _Verdicts(dict[tuple[Value, Shuffle], _Verdict]):
@@ -43,7 +47,7 @@ def move_shuffle(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
     verdicts, proposals, regions = rw.memo(_Verdicts), list(_proposals(node)), []
     for start, view in proposals:
         if not (verdict := verdicts.get((start, view))) or not verdict.stands(rw):
-            region = Region(node.graph, start, view, rw.memo(Crossings))
+            region = Region(node.graph, start, view, rw.memo(Crossings), _NEARBY if rw.is_nested else _MOST_NODES)
             gains, ties = _choices(region, rw, view)
             regions.append((region, ties))
             yield from (_switch(rw, switched) for switched in gains)

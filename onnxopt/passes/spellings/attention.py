@@ -45,7 +45,7 @@ def _scores_slot(node: Node) -> int | None:
 
 def scores_of(softmax: Node) -> Scores | None:
     """The product behind a Softmax over the last axis, if nothing else sees anything on the way."""
-    value, path = softmax.inputs[0], []
+    value, path = softmax.inputs[0], list[tuple[Node, int]]()
     for _ in range(_LONGEST_PATH if is_row_softmax(softmax) else 0):
         if len(value.uses) != 1 or not (node := value.producer) or node.graph is not softmax.graph:
             return None

@@ -1,0 +1,29 @@
+"""NaN guards and tiles."""
+
+import numpy as np
+import pytest
+
+from tests.passes.programs import leaves, program
+from tests.support import check, ops
+
+CAUSAL = np.triu(np.full((4, 4), -np.inf, np.float32), 1)
+
+
+@pytest.mark.parametrize(
+    ("mask", "is_kept"), [("causal", False), ("hides_a_row", True), ("fed", True)], ids=lambda case: case
+)
+def test_a_nan_guard_goes_only_if_the_mask_leaves_every_row_something(mask, is_kept):
+    text = f"q[N,4,8] k[N,8,4] fed[4,4]: p = Softmax(Add(MatMul(q, k), {mask})); Where(IsNaN(p), 0.0, p)"
+    model = program(
+        text, causal=CAUSAL, hides_a_row=CAUSAL + CAUSAL[::-1, ::-1] - np.diag([np.inf, 0, 0, 0]).astype("f")
+    )
+    assert ("IsNaN" in ops(check(model))) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("length", "target", "is_tiled"), [(1500, "ort-cpu", True), (128, "ort-cpu", False), (1500, "tensorrt", False)]
+)
+def test_long_attention_is_tiled_on_the_cpu(length, target, is_tiled):
+    inputs = f"q[1,3,{length},8] k[1,3,8,{length}] v[1,3,{length},8] mask[{length}]"
+    result = leaves(f"{inputs}: MatMul(Softmax(Add(MatMul(q, k), mask)), v)", target=target, at=[(1,)])
+    assert (ops(result)["Softmax"] > 1) == is_tiled

@@ -1,0 +1,59 @@
+"""The forms of convolution that the CPU's kernels like."""
+
+import pytest
+
+from tests.passes.programs import leaves
+from tests.support import ops
+
+
+def kernel_ranks(model):
+    ranks = {weight.name: len(weight.dims) for weight in model.graph.initializer}
+    return [ranks.get(node.input[1]) for node in model.graph.node if node.op_type == "Conv"]
+
+
+def test_one_dimensional_convolutions_become_two_dimensional_with_reshapes_only_at_the_ends():
+    text = "x[1,32,L]: Conv<pads=[2,1], dilations=[2]>(Relu(Conv<pads=[3,3]>(x, V[32,32,7], B[32])), W[32,32,3])"
+    result = leaves(text, target="ort-cpu", at=[(3,), (40,)])
+    assert kernel_ranks(result) == [4, 4]
+    assert sum(ops(result).values()) == 5
+
+
+def test_a_convolution_with_fed_weights_keeps_its_rank():
+    leaves("x[1,32,64] w[32,32,3]: Conv(x, w)", "Conv", force=("conv-2d",))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "attributes", "kernel", "fires"),
+    [
+        ("x[N,4,5]", "strides=[4], pads=[2,2]", "8", True),
+        ("x[N,4,5,3]", "strides=[2,2]", "2,2", True),
+        ("x[N,4,5,3]", "strides=[2,3], pads=[1,0,1,2], output_padding=[1,0]", "3,4", True),
+        ("x[N,4,5]", "strides=[2], dilations=[2]", "3", False),
+    ],
+)
+def test_a_transposed_convolution_is_a_convolution_and_a_shuffle(inputs, attributes, kernel, fires):
+    result = leaves(f"{inputs}: ConvTranspose<{attributes}>(x, W[4,6,{kernel}], B[6])", force=("conv-2d",))
+    assert ("ConvTranspose" not in ops(result)) == fires
+
+
+@pytest.mark.parametrize(
+    ("channels", "target", "fires"), [(32, "ort-cpu", True), (30, "ort-cpu", False), (32, "portable", False)]
+)
+def test_a_product_as_a_convolution(channels, target, fires):
+    text = f"x[N,L,32]: Add(MatMul(x, W[32,{channels}]), B[{channels}])"
+    result = leaves(text, target=target, force=("linear-as-conv",), skip=("shuffles",))
+    assert ("Conv" in ops(result)) == fires
+
+
+@pytest.mark.parametrize(
+    ("inputs", "attributes", "kernel", "fires"),
+    [
+        ("x[N,64,21]", "pads=[2,1]", "5", True),
+        ("x[N,64,9,6]", "pads=[1,1,1,1]", "3,3", True),
+        ("x[N,64,9,6]", "strides=[2,2]", "3,3", False),
+        ("x[N,64,21]", "pads=[0,0]", "7", False),
+    ],
+)
+def test_winograd(inputs, attributes, kernel, fires):
+    text = f"{inputs}: Conv<{attributes}>(x, W[64,64,{kernel}], B[64])"
+    assert ("Conv" not in ops(leaves(text, target="ort-cpu", force=("winograd",)))) == fires
