@@ -36,6 +36,9 @@ def _layout(text: str) -> tuple[str, tuple[int, ...]]:
 @click.argument("model", type=options.PATH)
 @click.option("-o", "--output", type=options.PATH, help="Where to save the result.  [default: NAME.opt.onnx]")
 @options.target
+@click.option(
+    "--processor", metavar="avx512|avx2|other", help="The CPU to plan for.  [default: with ort-cpu, this machine's]"
+)
 @options.pass_selection
 @click.option("--plugin", "plugins", multiple=True, metavar="FILE.py:FUNCTION", help="A GraphSurgeon function to run.")
 @click.option("--opset", type=int, help="Convert the model to this opset first.")

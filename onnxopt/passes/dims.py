@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 from onnxopt.graph import Value
 from onnxopt.passes.rules import Rewriter
 from onnxopt.passes.twins import Twins
-from onnxopt.symbolic import Atom, Dim, Expr, Shape, less_equal, product
+from onnxopt.symbolic import Atom, Dim, Expr, Shape, divide_exactly, less_equal, product
 from onnxopt.symbolic.polynomial import from_atom
 
 _SHAPE_RANGE_OPSET, _ALLOW_ZERO_OPSET, _INTEGER_EXTREMA_OPSET = 15, 14, 12
@@ -97,10 +97,14 @@ class _Planner:
 
     def _function(self, atom: Atom) -> _Recipe:
         # Div rounds towards zero, which is down only where no operand is negative.
-        if atom.kind == "div" and all(less_equal(0, arg) for arg in atom.args):
-            return _Step("Div", tuple(map(self._dim, atom.args)))
-        if atom.kind in ("min", "max") and self._opset >= _INTEGER_EXTREMA_OPSET:
-            return _Step(atom.kind.title(), tuple(map(self._dim, atom.args)))
+        with contextlib.suppress(_OutOfReach):
+            if atom.kind == "div" and all(less_equal(0, arg) for arg in atom.args):
+                return _Step("Div", tuple(map(self._dim, atom.args)))
+            if atom.kind in ("min", "max") and self._opset >= _INTEGER_EXTREMA_OPSET:
+                return _Step(atom.kind.title(), tuple(map(self._dim, atom.args)))
+        for multiple in self._places:
+            if isinstance(factor := divide_exactly(multiple, from_atom(atom)), int) and factor > 1:
+                return _Step("Div", (self._dim(multiple), self._dim(factor)))
         raise _OutOfReach
 
 

@@ -81,7 +81,7 @@ class Engine:
         if not any(p.judged for p in passes):
             self._ledger = None
         elif not self._ledger:
-            self._ledger = Ledger(self.rw.model, self.rw.target, self.rw.sizes)
+            self._ledger = self.rw.ledger()
         index = _Index([*upkeep, *passes])
         while pending := [p for p in passes if p.rules and p not in self._settled]:
             self.rw.sweep += 1

@@ -6,6 +6,7 @@ import difflib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from onnxopt.analysis.cost.processors import PORTABLE, PROCESSORS
 from onnxopt.errors import InputError
 from onnxopt.graph import Model
 from onnxopt.passes import chunks, linear, shuffles, spellings
@@ -61,9 +62,12 @@ class Plan:
     """An example size for each symbol, which the cost model plans for."""
     force: tuple[str, ...] = ()
     """Optional passes to apply whatever the cost."""
+    processor: str = PORTABLE
+    """The kind of CPU that the cost model describes."""
 
     def __post_init__(self) -> None:
         _require_known("target", [self.target], TARGETS)
+        _require_known("processor", [self.processor], list(PROCESSORS))
         _require_known("pass", [*(self.passes or ()), *self.skip], list(PASSES))
         _require_known("optional pass", self.force, [name for name, entry in PASSES.items() if entry.optional])
 
@@ -114,7 +118,7 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
     ]
     report = progress or (lambda title: None)
     report("Inferring shapes")
-    rw = Rewriter(model, evaluate, plan.target, plan.sizes)
+    rw = Rewriter(model, evaluate, plan.target, plan.sizes, plan.processor)
     engine = Engine(rw, selected(JUDGED))
     cleanup = selected(CLEANUP)
     upkeep = [replace(p, bulk=None) for p in cleanup]

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import onnx
 
+from onnxopt.analysis.cost import Ledger
+from onnxopt.analysis.cost.processors import PORTABLE, PROCESSORS
 from onnxopt.analysis.shapes import Shapes, constant_type
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Array, Builder, Model, Node, Tensor, Value
@@ -30,9 +32,12 @@ Rewrite: TypeAlias = Value | Mapping[Value, Value] | Refusal
 class Rewriter(Builder):
     """What a rule works with: a builder that types each node as it is made, and the facts of the run."""
 
-    def __init__(self, model: Model, evaluate: Evaluator, target: str, sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, model: Model, evaluate: Evaluator, target: str, sizes: Mapping[str, int], processor: str = PORTABLE
+    ) -> None:
         super().__init__(model.graph, model.opset)
         self.model, self.evaluate, self.target = model, evaluate, target
+        self.processor = PROCESSORS[processor]
         self.shapes = Shapes(model)
         self.sizes = ExampleSizes(model, sizes)
         """These may decide whether a rewrite pays, never whether it is legal."""
@@ -44,6 +49,10 @@ class Rewriter(Builder):
         self.is_nested = False
         """Whether the rule runs as the follow-up of another, which is reason to look no further than around that."""
         self._memos: dict[Callable[[], Any], Any] = {}
+
+    def ledger(self) -> Ledger:
+        """The model's cost on the target, kept current from now on."""
+        return Ledger(self.model, self.target, self.processor, self.sizes)
 
     def memo(self, make: Callable[[], T]) -> T:
         """A rule's own state for this run, made on first use. The journal does not take it back."""

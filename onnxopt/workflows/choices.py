@@ -14,7 +14,7 @@ VERSION = 1
 
 
 def save_choices(plan: Plan, path: Path) -> None:
-    fields = {"target": plan.target, "passes": plan.passes, "skip": plan.skip, "force": plan.force}
+    fields = {name: getattr(plan, name) for name in ("target", "processor", "passes", "skip", "force")}
     with atomic_write(path) as stream:
         stream.write(json.dumps({"version": VERSION, **fields, "sizes": dict(plan.sizes)}, indent=2).encode() + b"\n")
 
@@ -26,7 +26,8 @@ def load_choices(path: Path, asked: Plan) -> Plan:
         if stored["version"] > VERSION:
             raise InputError(f"{path} has version {stored['version']}, and this onnxopt reads {VERSION}. Upgrade it.")
         passes = None if stored["passes"] is None else tuple(stored["passes"])
-        plan = Plan(stored["target"], passes, tuple(stored["skip"]), dict(stored["sizes"]), tuple(stored["force"]))
+        skip, force = tuple(stored["skip"]), tuple(stored["force"])
+        plan = Plan(stored["target"], passes, skip, dict(stored["sizes"]), force, stored["processor"])
         if not all(type(size) is int and size >= 0 for size in plan.sizes.values()):
             raise ValueError
     except OSError as error:

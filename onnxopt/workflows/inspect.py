@@ -9,6 +9,7 @@ from pathlib import Path
 
 from onnxopt.analysis.blockers import Blocker, find_blockers, label
 from onnxopt.analysis.cost import Kind, work
+from onnxopt.analysis.cost.processors import default_processor
 from onnxopt.analysis.groups import fusion_groups
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.analysis.sizes import ExampleSizes
@@ -113,7 +114,7 @@ def inspect(
     specs = input_specs(loaded)
     feeds = load_feeds(inputs, specs)
     given = (sizes_of(specs, feeds[0]) if feeds else {}) | resolve_sizes(specs, shapes, dims)
-    plan = pipeline.Plan(target, sizes=given)
+    plan = pipeline.Plan(target, sizes=given, processor=default_processor(target))
     Shapes(loaded)
     sizes, summary, nodes = ExampleSizes(loaded, given), summarize(loaded), list(loaded.graph.walk())
     operators, own = _operator_costs(nodes, sizes), _shuffles(loaded, sizes)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxopt import graph
+from onnxopt.analysis.cost.processors import default_processor
 from onnxopt.errors import InputError
 from onnxopt.passes import pipeline
 from onnxopt.passes.catalog import PASSES
@@ -51,6 +52,7 @@ class OptimizeResult:
     input: Path | None
     output: Path | None
     target: str
+    processor: str
     before: Summary
     after: Summary
     passes: tuple[PassReport, ...]
@@ -78,6 +80,7 @@ def optimize(
     output: str | os.PathLike[str] | None = None,
     *,
     target: str = "portable",
+    processor: str | None = None,
     passes: Sequence[str] | None = None,
     skip: Sequence[str] = (),
     plugins: Sequence[str | Callable[[Any], Any]] = (),
@@ -110,7 +113,9 @@ def optimize(
     """
     started = time.perf_counter()
     source, destination = source_of(model), None if output is None else Path(output)
-    plan = pipeline.Plan(target, None if passes is None else tuple(passes), tuple(skip))
+    plan = pipeline.Plan(
+        target, None if passes is None else tuple(passes), tuple(skip), processor=processor or default_processor(target)
+    )
     request = mixed.Request(precision, max_error, convert_io)
     original = source.open()
     before = summarize(original)
@@ -149,6 +154,7 @@ def optimize(
         input=source.path,
         output=destination,
         target=plan.target,
+        processor=plan.processor,
         tuning=tuning,
         before=before,
         after=summarize(optimized),

@@ -38,6 +38,14 @@ def test_materialize(dims, count, opset):
         np.testing.assert_array_equal(actual, expected)
 
 
+def test_materialize_divides_a_multiple():
+    rw, y = rewriter("N,M,4")
+    found = rw.op("NonZero", y)
+    count = found.shape[1]
+    value = materialize(rw, [count], [rw.op("Concat", found, found, axis=1)])
+    assert (value.producer.op, value.type.data) == ("Div", (count,))
+
+
 def test_materialize_shares_only_live_nodes():
     rw, _ = rewriter("N,M,4")
     mark = rw.graph.journal.mark()

@@ -12,6 +12,7 @@ import onnx
 from onnx import numpy_helper
 
 from onnxopt.analysis.cost.ledger import Ledger, objective
+from onnxopt.analysis.cost.processors import PROCESSORS
 from onnxopt.graph import from_proto, to_proto
 from onnxopt.passes.catalog import TARGETS
 from onnxopt.passes.engine import Engine
@@ -47,7 +48,7 @@ class Trial:
 
     @property
     def is_default(self):
-        return self.whim is None and self.plan == Plan(self.plan.target, sizes=self.plan.sizes)
+        return self.whim is None and self.plan.passes is None and not self.plan.skip and not self.plan.force
 
 
 def trials(seed):
@@ -55,7 +56,8 @@ def trials(seed):
     rng = random.Random(seed)
     sizes, (first, second, third) = example_sizes(rng), rng.sample(TARGETS, 3)
     varied = Plan(second, sizes=sizes, **options(rng))
-    default, fused = Plan(first, sizes=sizes), rng.random() < 0.15
+    fused = rng.random() < 0.15
+    default = Plan(first, sizes=sizes, processor=rng.choice(list(PROCESSORS)))
     return Trial(default, None, fused), Trial(varied, None, fused), Trial(replace(default, target=third), seed)
 
 
@@ -93,9 +95,9 @@ def optimize(model, trial):
 
 def time_of(model, plan):
     """The cost model's estimate for the target. It prices the spellings that runtimes fuse as one operator."""
-    rw = Rewriter(from_proto(model), evaluate, plan.target, plan.sizes)
+    rw = Rewriter(from_proto(model), evaluate, plan.target, plan.sizes, plan.processor)
     Engine(rw, ()).run(RAISE)
-    return objective(Ledger(rw.model, plan.target, rw.sizes).total, plan.target)[0]
+    return objective(rw.ledger().total, plan.target)[0]
 
 
 def structure(graph, outer=()):

@@ -1,33 +1,26 @@
-"""Time in ONNX Runtime on one x86-64 core, with the runtime's own rewrites on.
-
-The rates are rounded from single-operator timings on an AVX-512 core. Only their ratios matter.
-"""
+"""Time in ONNX Runtime on one core, with the runtime's own rewrites on."""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from onnx import TensorProto
 
+from onnxopt.analysis.cost.processors import Processor
 from onnxopt.analysis.cost.work import Kind, Work
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout import Step
-from onnxopt.ops import Family, axis_of, conv_geometry, operator, permutation, reduced_axes
+from onnxopt.ops import QUANTIZERS, Family, axis_of, conv_geometry, is_pure, operator, permutation, reduced_axes
 from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
 from onnxopt.symbolic import product
 
 _CALL_NS = 700
-_FLOPS_PER_NS = 185
-_RAMP = 32  # products to a sum at which a matrix kernel reaches half of that
-_PACKED_BYTES_PER_NS = 8
-_RECURRENT_FLOPS_PER_NS = 140
-_BLOCKED_SHARE = 0.9  # of that time, for a Conv in the blocked layout
-_BYTES_PER_NS = 50
-_WEIGHT_BYTES_PER_NS = 25  # weights come from memory, and activations mostly from the cache
+_RECURRENT_SHARE, _WEIGHTS_FIRST_SHARE = 1.3, 1.1  # of a plain product's time
+_PACKED_WEIGHT_BYTES_PER_NS = 8
 _CACHE_BYTES, _BEYOND_CACHE = 16 << 20, 1.5
-_BLOCK = 16  # channels
 
 # Time relative to a copy of the same bytes.
 _EFFORT = {
@@ -45,6 +38,8 @@ _KEEPS_BLOCKS |= {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"
 
 
 class State(enum.IntEnum):
+    CONSTANT = -1
+    """Stored, or computed when the runtime loads the model."""
     PLAIN = 0
     PRODUCT = 1
     """The result of a matrix product that can still take a bias."""
@@ -54,67 +49,134 @@ class State(enum.IntEnum):
     """Blocked, and from a Conv that can still take an addend and an activation."""
 
 
-StateOf = Callable[[Value], State]
+@dataclass(frozen=True)
+class Pricer:
+    cpu: Processor
+    sizes: ExampleSizes
+    state_of: Callable[[Value], State]
 
+    def price(self, node: Node, work: Work) -> tuple[int, State]:
+        states = [self.state_of(value) for value in node.inputs if value]
+        if states and max(states) is State.CONSTANT and node.op not in QUANTIZERS and _is_foldable(node):
+            return 0, State.CONSTANT
+        try:
+            time, state, reads_blocks = self._price(node, work)
+        except (NotConstant, UnknownRank, IndexError):
+            time, state, reads_blocks = _CALL_NS + self._pass(work.read + work.written), State.PLAIN, False
+        for value in node.inputs if not reads_blocks and work.kind is not Kind.SHAPE else ():
+            if self.state_of(value) >= State.BLOCKED:
+                time += self._reorder(self.sizes.bytes(value)) / min(len(value.uses), 2)
+        if state >= State.BLOCKED and len(node.output.uses) < 8 and node.graph.sink in node.output.consumers:
+            time += self._reorder(work.written)
+        if state is not State.PLAIN and len(node.output.uses) != 1:
+            state = State.PLAIN if state is State.PRODUCT else State.BLOCKED
+        return int(time), state
 
-def price(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tuple[int, State]:
-    try:
-        time, state, reads_blocks = _price(node, work, state_of, sizes)
-    except (NotConstant, UnknownRank, IndexError):
-        time, state, reads_blocks = _CALL_NS + _pass(work.read + work.written), State.PLAIN, False
-    for value in node.inputs if not reads_blocks and work.kind is not Kind.SHAPE else ():
-        if state_of(value) >= State.BLOCKED:
-            time += _reorder(sizes.bytes(value)) / min(len(value.uses), 2)
-    if state >= State.BLOCKED and (node.graph.sink in node.output.consumers if len(node.output.uses) < 8 else False):
-        time += _reorder(work.written)
-    if state is not State.PLAIN and len(node.output.uses) != 1:
-        state = State.PLAIN if state is State.PRODUCT else State.BLOCKED
-    return int(time), state
+    def _pass(self, traffic: float) -> float:
+        return (traffic + max(traffic - _CACHE_BYTES, 0) * _BEYOND_CACHE) / self.cpu.bytes_per_ns
 
+    def _arithmetic(self, node: Node, work: Work) -> float:
+        ramp = 2 * self.cpu.ramp * self.sizes.elements(node.output) if node.attrs.get("group", 1) == 1 else 0
+        return (work.flops + ramp) / self.cpu.flops_per_ns
 
-def _pass(traffic: float) -> float:
-    return (traffic + max(traffic - _CACHE_BYTES, 0) * _BEYOND_CACHE) / _BYTES_PER_NS
+    def _reorder(self, size: int) -> float:
+        return _CALL_NS + self._pass(2 * size) * _REORDER
 
-
-def _arithmetic(node: Node, work: Work, sizes: ExampleSizes) -> float:
-    ramp = 2 * _RAMP * sizes.elements(node.output) if node.attrs.get("group", 1) == 1 else 0
-    return (work.flops + ramp) / _FLOPS_PER_NS
-
-
-def _reorder(size: int) -> float:
-    return _CALL_NS + _pass(2 * size) * _REORDER
-
-
-def _price(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tuple[float, State, bool]:
-    """The time, the result's state, and whether it reads blocked operands as they are."""
-    copy = _pass(work.read + work.weights + work.written)
-    match work.kind:
-        case Kind.SHAPE | Kind.RESHAPE:
-            return _CALL_NS, State.PLAIN, False
-        case Kind.TRANSPOSE:
-            return _transpose(node, copy, state_of), State.PLAIN, False
-        case Kind.CONV:
-            return _conv(node, work, state_of, sizes)
-        case Kind.PRODUCT:
-            return _product(node, work, sizes), State.PRODUCT if node.op == "MatMul" else State.PLAIN, False
-    states = [state_of(value) for value in node.inputs if value and not value.const]
-    if node.op == "Add" and states == [State.PRODUCT] and all(isinstance(dim, int) for dim in node.output.shape):
-        return copy / 2, State.PLAIN, False
-    time = _CALL_NS + copy * _effort(node) + work.flops / _RECURRENT_FLOPS_PER_NS
-    if node.op == COMPOSITE and _effort(node) > _EFFORT[COMPOSITE]:
-        time += _NORM_PARTS * _CALL_NS
-    if not states or min(states) < State.BLOCKED:
+    def _price(self, node: Node, work: Work) -> tuple[float, State, bool]:
+        """The time, the result's state, and whether it reads blocked operands as they are."""
+        copy = self._pass(work.read + work.weights + work.written)
+        match work.kind:
+            case Kind.SHAPE | Kind.RESHAPE:
+                return _CALL_NS, State.PLAIN, False
+            case Kind.TRANSPOSE:
+                return self._transpose(node, copy), State.PLAIN, False
+            case Kind.CONV:
+                return self._conv(node, work)
+            case Kind.PRODUCT:
+                return self._product(node, work), State.PRODUCT if node.op == "MatMul" else State.PLAIN, False
+        states = [self.state_of(value) for value in node.inputs if value and not value.const]
+        if node.op == "Add" and states == [State.PRODUCT] and all(isinstance(dim, int) for dim in node.output.shape):
+            return copy / 2, State.PLAIN, False
+        time = _CALL_NS + copy * _effort(node) + work.flops * _RECURRENT_SHARE / self.cpu.flops_per_ns
+        if node.op == COMPOSITE and _effort(node) > _EFFORT[COMPOSITE]:
+            time += _NORM_PARTS * _CALL_NS
+        if not states or min(states) < State.BLOCKED:
+            return time, State.PLAIN, False
+        if State.CONV in states and (node.op in _FUSED_INTO_CONV or node.attrs.get("function") == "hardswish"):
+            return copy / 4, State.BLOCKED, True
+        if node.op in ("Add", "Sum", "Mul") and [v.shape for v in node.inputs] == [node.output.shape] * len(states):
+            is_fused = node.op != "Mul" and State.CONV in states and len(states) == 2
+            return (copy / 4, State.CONV, True) if is_fused else (time, State.BLOCKED, True)
+        if node.op == "Resize" and _is_integer_upsampling(node):
+            return _CALL_NS + copy * 2, State.BLOCKED, True
+        if node.op in _KEEPS_BLOCKS or (node.op == "Concat" and _joins_whole_blocks(node, self.cpu.block)):
+            return time, State.BLOCKED, True
         return time, State.PLAIN, False
-    if State.CONV in states and (node.op in _FUSED_INTO_CONV or node.attrs.get("function") == "hardswish"):
-        return copy / 4, State.BLOCKED, True
-    if node.op in ("Add", "Sum", "Mul") and [value.shape for value in node.inputs] == [node.output.shape] * len(states):
-        is_fused = node.op != "Mul" and State.CONV in states and len(states) == 2
-        return (copy / 4, State.CONV, True) if is_fused else (time, State.BLOCKED, True)
-    if node.op == "Resize" and _is_integer_upsampling(node):
-        return _CALL_NS + copy * 2, State.BLOCKED, True
-    if node.op in _KEEPS_BLOCKS or (node.op == "Concat" and _joins_whole_blocks(node)):
-        return time, State.BLOCKED, True
-    return time, State.PLAIN, False
+
+    def _transpose(self, node: Node, copy: float) -> float:
+        perm, reader = permutation(node), node.output.sole_consumer
+        if perm == (0, 2, 3, 1) and self.state_of(node.inputs[0]) >= State.BLOCKED:
+            return 0  # part of leaving the blocked layout
+        if perm == (0, 3, 1, 2) and reader and reader.op == "Conv" and self.cpu.block:
+            return 0  # part of entering it
+        batch = range(len(perm) - 2)
+        if reader and reader.op in ("MatMul", "Gemm") and perm[:-2] in (tuple(batch), tuple(a + 1 for a in batch)):
+            return copy / 2  # the product reads it transposed, which costs a little in packing
+        steps = Step.of(node.inputs[0].shape, perm)
+        order = steps[0].perm if steps else (0,)
+        if order[-1] == len(order) - 1:
+            return _CALL_NS + copy * _TRANSPOSE_ROWS
+        return _CALL_NS + copy * (_TRANSPOSE_MATRICES if order in ((1, 0), (0, 2, 1)) else _TRANSPOSE_ELEMENTS)
+
+    def _product(self, node: Node, work: Work) -> float:
+        cpu, sizes = self.cpu, self.sizes
+        are_weights = [self.state_of(value) is State.CONSTANT for value in node.inputs]
+        weights = sum(sizes.bytes(v) for v, is_weight in zip(node.inputs, are_weights, strict=True) if is_weight)
+        time = self._arithmetic(node, work) * (_WEIGHTS_FIRST_SHARE if are_weights[0] else 1)
+        time += _CALL_NS + self._pass(work.read + work.weights - weights + work.written)
+        time += weights / cpu.weight_bytes_per_ns
+        if node.op == "Einsum":
+            time += 2 * weights / cpu.weight_bytes_per_ns  # it packs them on every run
+            return time + _CALL_NS * 4 + self._pass(2 * work.moved) * _TRANSPOSE_ROWS * 0.9
+        if node.input(2):  # a bias costs the same here as in the Add that is fused into a MatMul
+            time += self._pass(2 * work.written) / 2
+        if node.op == "MatMul" and node.inputs[1].rank > 2:  # a call for each matrix, which packs its right operand
+            matrices = sizes.elements(node.output) // max(1, sizes.dim(product(node.output.shape[-2:])))
+            rate = _PACKED_WEIGHT_BYTES_PER_NS if are_weights[1] else cpu.packed_bytes_per_ns
+            time += matrices * (30 + 4 * sizes.dim(product(node.inputs[1].shape[-2:])) / rate)
+        return time
+
+    def _conv(self, node: Node, work: Work) -> tuple[float, State, bool]:
+        cpu, sizes, (x, weight), group = self.cpu, self.sizes, node.inputs[:2], conv_geometry(node).group
+        channels, taps = sizes.dim(x.shape[1]), sizes.elements(weight) // sizes.dim(weight.shape[0] * weight.shape[1])
+        loading = work.weights / cpu.weight_bytes_per_ns
+        time = _CALL_NS + self._pass(work.read + work.written) + loading / min(len(weight.uses), 2)
+        arithmetic = self._arithmetic(node, work)
+        if cpu.block and _has_blocked_kernel(node, channels, cpu.block):
+            width, filters = sizes.dim(node.output.shape[3]), sizes.dim(weight.shape[0])
+            arithmetic *= cpu.blocked_share * (1 + 0.7 / width if taps > 1 else 1)
+            arithmetic *= (filters + -filters % cpu.block) / filters
+            is_read_as_is = self.state_of(x) >= State.BLOCKED or (channels < cpu.block and group == 1)
+            entering = 0 if is_read_as_is else self._reorder(work.read) / min(len(x.uses), 3)
+            return time + arithmetic + entering, State.CONV, True
+        # Elsewhere the windows are copied into a matrix, one group at a time.
+        windowed, other = (x, node.output) if node.op == "ConvTranspose" else (node.output, x)
+        unfolded = 4 * sizes.elements(windowed) // sizes.dim(windowed.shape[1]) * taps * sizes.dim(other.shape[1])
+        effort = 4 if node.op == "ConvTranspose" else 1.5 if taps > 1 else 0
+        return time + arithmetic + 2 * loading + self._pass(2 * unfolded) * effort + 100 * group, State.PLAIN, False
+
+
+def _is_foldable(node: Node) -> bool:
+    return bool(node.outputs) and not node.subgraphs and is_pure(node)
+
+
+def _has_blocked_kernel(node: Node, channels: int, block: int) -> bool:
+    x, weight = node.inputs[:2]
+    if node.op != "Conv" or x.rank != 4 or x.dtype != TensorProto.FLOAT or not weight.const:
+        return False
+    if node.attrs.get("group", 1) == 1:
+        return channels < block or not channels % 4
+    return not channels % 4 if weight.shape[1] == 1 else not weight.const.shape[1] % block
 
 
 def _effort(node: Node) -> float:
@@ -146,63 +208,5 @@ def _is_integer_upsampling(node: Node) -> bool:
     )
 
 
-def _joins_whole_blocks(node: Node) -> bool:
-    return axis_of(node) == 1 and all(isinstance(c := value.shape[1], int) and not c % _BLOCK for value in node.inputs)
-
-
-def _transpose(node: Node, copy: float, state_of: StateOf) -> float:
-    perm, reader = permutation(node), node.output.sole_consumer
-    if perm == (0, 2, 3, 1) and state_of(node.inputs[0]) >= State.BLOCKED:
-        return 0  # part of leaving the blocked layout
-    if perm == (0, 3, 1, 2) and reader and reader.op == "Conv":
-        return 0  # part of entering it
-    batch = len(perm) - 2
-    if reader and reader.op in ("MatMul", "Gemm") and perm[:batch] in (tuple(range(batch)), tuple(range(1, batch + 1))):
-        return copy / 2  # the product reads it transposed, which costs a little in packing
-    steps = Step.of(node.inputs[0].shape, perm)
-    order = steps[0].perm if steps else (0,)
-    if order[-1] == len(order) - 1:
-        return _CALL_NS + copy * _TRANSPOSE_ROWS
-    return _CALL_NS + copy * (_TRANSPOSE_MATRICES if order in ((1, 0), (0, 2, 1)) else _TRANSPOSE_ELEMENTS)
-
-
-def _product(node: Node, work: Work, sizes: ExampleSizes) -> float:
-    time = (
-        _CALL_NS
-        + _arithmetic(node, work, sizes)
-        + _pass(work.read + work.written)
-        + work.weights / _WEIGHT_BYTES_PER_NS
-    )
-    if node.op == "Einsum":
-        time += 2 * work.weights / _WEIGHT_BYTES_PER_NS  # it packs them on every run
-        return time + _CALL_NS * 4 + _pass(2 * work.moved) * _TRANSPOSE_ROWS * 0.9
-    if node.input(2):  # a bias costs the same here as in the Add that is fused into a MatMul
-        time += _pass(2 * work.written) / 2
-    if node.op == "MatMul" and node.inputs[1].rank > 2:  # a call for each matrix, which packs its own right operand
-        matrices = sizes.elements(node.output) // max(1, sizes.dim(product(node.output.shape[-2:])))
-        time += matrices * (30 + 4 * sizes.dim(product(node.inputs[1].shape[-2:])) / _PACKED_BYTES_PER_NS)
-    return time
-
-
-def _conv(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tuple[float, State, bool]:
-    x, weight, geometry = node.inputs[0], node.inputs[1], conv_geometry(node)
-    channels, taps = sizes.dim(x.shape[1]), sizes.elements(weight) // sizes.dim(weight.shape[0] * weight.shape[1])
-    time = _CALL_NS + _pass(work.read + work.written) + work.weights / _WEIGHT_BYTES_PER_NS / min(len(weight.uses), 2)
-    arithmetic = _arithmetic(node, work, sizes)
-    if geometry.group == 1:
-        is_aligned = channels < _BLOCK or not channels % 4
-    else:
-        is_aligned = not channels % 4 if weight.shape[1] == 1 else not sizes.dim(weight.shape[1]) % _BLOCK
-    if node.op == "Conv" and x.rank == 4 and x.dtype == TensorProto.FLOAT and weight.const and is_aligned:
-        width, filters = sizes.dim(node.output.shape[3]), sizes.dim(weight.shape[0])
-        arithmetic *= _BLOCKED_SHARE * (1 + 0.7 / width if taps > 1 else 1) * (filters + -filters % _BLOCK) / filters
-        is_read_as_is = state_of(x) >= State.BLOCKED or (channels < _BLOCK and geometry.group == 1)
-        entering = 0 if is_read_as_is else _reorder(work.read) / min(len(x.uses), 3)
-        return time + arithmetic + entering, State.CONV, True
-    # Elsewhere the windows are copied into a matrix, one group at a time.
-    positions = sizes.elements(x if node.op == "ConvTranspose" else node.output)
-    positions //= sizes.dim((x if node.op == "ConvTranspose" else node.output).shape[1])
-    unfolded = 4 * positions * taps * sizes.dim(node.output.shape[1] if node.op == "ConvTranspose" else x.shape[1])
-    effort = 4 if node.op == "ConvTranspose" else 1.5 if taps > 1 else 0
-    packing = 2 * work.weights / _WEIGHT_BYTES_PER_NS
-    return time + arithmetic + packing + _pass(2 * unfolded) * effort + 100 * geometry.group, State.PLAIN, False
+def _joins_whole_blocks(node: Node, block: int) -> bool:
+    return axis_of(node) == 1 and all(isinstance(c := value.shape[1], int) and not c % block for value in node.inputs)

@@ -7,6 +7,7 @@ from collections import deque
 from typing import NamedTuple
 
 from onnxopt.analysis.cost import cpu, gpu
+from onnxopt.analysis.cost.processors import Processor
 from onnxopt.analysis.cost.work import Work, work
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Model, Node, Value
@@ -65,8 +66,9 @@ class Ledger:
     is still open. That is how fusions and hidden copies are priced without looking further than one edge.
     """
 
-    def __init__(self, model: Model, target: str, sizes: ExampleSizes) -> None:
+    def __init__(self, model: Model, target: str, processor: Processor, sizes: ExampleSizes) -> None:
         self._journal, self._target, self._sizes = model.graph.journal, target, sizes
+        self._cpu = cpu.Pricer(processor, sizes, self._cpu_state)
         self._entries: dict[Node, _Entry] = {}
         self._changes: list[tuple[Node, _Entry | None]] = []
         self._seen = self._journal.mark()
@@ -80,7 +82,7 @@ class Ledger:
 
     def _cpu_state(self, value: Value) -> cpu.State:
         entry = self._entries.get(value.producer) if value.producer else None
-        return entry.cpu_state if entry else cpu.State.PLAIN
+        return entry.cpu_state if entry else cpu.State.CONSTANT if value.const else cpu.State.PLAIN
 
     def _gpu_state(self, value: Value) -> gpu.State:
         entry = self._entries.get(value.producer) if value.producer else None
@@ -96,7 +98,7 @@ class Ledger:
             cpu_ns, cpu_state = (0, cpu.State.PLAIN)
             gpu_ns, gpu_state = (0, gpu.STORED)
             if self._target != "tensorrt":
-                cpu_ns, cpu_state = cpu.price(node, done, self._cpu_state, self._sizes)
+                cpu_ns, cpu_state = self._cpu.price(node, done)
             if self._target != "ort-cpu":
                 gpu_ns, gpu_state = gpu.price(node, done, self._gpu_state, self._sizes)
             new = _Entry(Cost(cpu_ns, gpu_ns, done.moved, done.shuffles, 1, done.flops), done, cpu_state, gpu_state)

@@ -16,7 +16,6 @@ from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import reshaped, shuffled, transposed
 from onnxopt.symbolic import product
 
-_BLOCK = 16
 _TO_THE_END = (1 << 63) - 1
 
 
@@ -57,9 +56,11 @@ def _as_conv(rw: Rewriter, node: Node) -> tuple[Value, Value]:
 def linear_as_conv(node: Node, rw: Rewriter) -> Rewrite:
     """x @ W -> conv(x, W) on a one-row image, for all the products with those weights."""
     weight = node.inputs[1]
-    if rw.target != "ort-cpu" or node.output.dtype != TensorProto.FLOAT or not weight.const or weight.rank != 2:
-        return Refusal("it is no fp32 product with constant weights on the CPU")
-    if any(dim % _BLOCK for dim in numbers(weight.shape)) or next(iter(weight.uses))[0] is not node:
+    if rw.target != "ort-cpu" or rw.processor.blocked_share >= 1:
+        return Refusal("the processor's convolutions are no faster than its products")
+    if node.output.dtype != TensorProto.FLOAT or not weight.const or weight.rank != 2:
+        return Refusal("it is no fp32 product with constant weights")
+    if any(dim % rw.processor.block for dim in numbers(weight.shape)) or next(iter(weight.uses))[0] is not node:
         return Refusal("the channels do not fill whole blocks, or another product speaks for those weights")
 
     def suits(other: Node) -> bool:

@@ -4,26 +4,65 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.graph import Array, Node, Value
+from onnxopt.graph import Array, Node, NotConstant, Value
 from onnxopt.layout import Shuffle
 from onnxopt.ops import conv_geometry
 from onnxopt.ops.parameters import numbers
+from onnxopt.passes.chunks.parts import split
+from onnxopt.passes.dims import materialize
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import reshaped, shuffled, transposed
+from onnxopt.symbolic import Dim, product
 
 _POINTS = (0, 1, -1, 2, -2, 0.5, -0.5)  # with infinity; more points would cost more than one digit of fp32
 _OUTPUTS = 4  # per tile, along each axis
-_LEAST_CHANNELS = 64
+_MOST_TAPS = len(_POINTS) + 2 - _OUTPUTS
+_MOST_PRODUCTS = 36  # per tile
+_LEAST_CHANNELS, _LEAST_TILES = 64, 12
+# The runtime packs a lone matrix once, and a batch of them on every run. With more channels than this for each tile,
+# that costs more than splitting the data and joining the results.
+_CHANNELS_PER_TILE = 3
 
 
-def _transforms(taps: int) -> tuple[Array, Array, Array]:
-    """(A, G, B) such that correlating d with g gives A @ ((G @ g) * (B @ d)), by evaluation and interpolation."""
+class _Axis(NamedTuple):
+    """Along one axis, a tile of results is a @ ((g @ taps) * (b @ x[start + offsets]))."""
+
+    a: Array
+    g: Array
+    b: Array
+    offsets: Array
+    stride: int
+    dilation: int
+    """This many tiles interleave, and together cover one `span` of the result."""
+
+    @property
+    def span(self) -> int:
+        return len(self.a) * self.dilation
+
+    @staticmethod
+    def of(taps: int, stride: int, dilation: int) -> _Axis:
+        """Taps a stride apart are a plain correlation, so a long or strided kernel is a sum of short ones."""
+        if taps == 1:
+            return _Axis(np.eye(1), np.eye(1), np.eye(1), np.zeros(1, np.int64), stride, 1)
+        phases = [np.arange(first, taps, stride) for first in range(min(stride, taps))]
+        runs = [run for phase in phases for run in np.array_split(phase, math.ceil(len(phase) / _MOST_TAPS))]
+        a, g, b = zip(*(_correlation(len(run)) for run in runs), strict=True)
+        offsets = [run[0] + stride * np.arange(len(matrix)) for run, matrix in zip(runs, b, strict=True)]
+        by_tap = np.vstack([matrix @ np.eye(taps)[run] for run, matrix in zip(runs, g, strict=True)])
+        diagonal = np.block([[m if m is n else np.zeros((len(m), len(n))) for n in b] for m in b])
+        return _Axis(np.hstack(a), by_tap, diagonal, np.concatenate(offsets) * dilation, stride, dilation)
+
+
+def _correlation(taps: int) -> tuple[Array, Array, Array]:
+    """(a, g, b) for unit strides, by evaluation and interpolation."""
     if taps == 1:
-        return np.eye(1), np.eye(1), np.eye(1)
+        return np.eye(_OUTPUTS), np.ones((_OUTPUTS, 1)), np.eye(_OUTPUTS)
     size = _OUTPUTS + taps - 1
 
     def evaluation(degree: int) -> Array:
@@ -32,53 +71,92 @@ def _transforms(taps: int) -> tuple[Array, Array, Array]:
     return evaluation(_OUTPUTS).T, evaluation(taps), np.linalg.inv(evaluation(size)).T.round(12)
 
 
+def _computed(rw: Rewriter, dims: Sequence[Dim], x: Value, *, scalar: bool = False) -> Value:
+    if not (value := materialize(rw, dims, [x], scalar=scalar)):
+        raise NotConstant("the number of tiles cannot be computed")
+    return value
+
+
+def _tiles(rw: Rewriter, x: Value, axes: Sequence[_Axis], counts: Sequence[Dim], before: Sequence[int]) -> Value:
+    """What the tiles read, as [batch, offsets, tiles, channels]."""
+    rank, (batch, channels, *lengths) = len(axes), x.shape
+    padded = [
+        (count - 1) * axis.span * axis.stride + axis.dilation + int(axis.offsets.max())
+        for axis, count in zip(axes, counts, strict=True)
+    ]
+    after = [size - length - pad for size, length, pad in zip(padded, lengths, before, strict=True)]
+    image = transposed(rw, x, 0, *range(2, x.rank), 1)
+    if all(isinstance(pad, int) and pad <= 0 for pad in (*before, *after)):
+        padded = lengths
+    else:
+        image = rw.op("Pad", image, _computed(rw, (0, *before, 0, 0, *after, 0), x))
+        image.type = image.type._replace(shape=(batch, *padded, channels))
+    indices = None
+    for at, (axis, count, size) in enumerate(zip(axes, counts, padded, strict=True)):
+        rest = (1,) * 2 * (rank - 1 - at)
+        steps = rw.op("Range", rw.ints(0), _computed(rw, [count], x, scalar=True), rw.ints(1))
+        steps.type = steps.type._replace(shape=(count,))
+        starts = rw.op("Mul", reshaped(rw, steps, count, 1, *rest), rw.ints(axis.span * axis.stride))
+        within = np.add.outer(axis.offsets, np.arange(axis.dilation))
+        own = rw.op("Add", starts, rw.constant(within.reshape(-1, *(1,) * (rank + at), axis.dilation, *rest)))
+        indices = rw.op("Add", rw.op("Mul", indices, _computed(rw, [size], x)), own) if indices else own
+    assert indices
+    indices = reshaped(rw, indices, product(indices.shape[:rank]), product(indices.shape[rank:]))
+    return rw.op("Gather", reshaped(rw, image, batch, product(padded), channels), indices, axis=1)
+
+
+def _woven(rw: Rewriter, y: Value, node: Node, axes: Sequence[_Axis], counts: Sequence[Dim]) -> Value:
+    """From [batch, results of a tile, tiles, filters] to the Conv's result."""
+    rank, (batch, filters, *lengths) = len(axes), node.output.shape
+    tiles = (dim for axis, count in zip(axes, counts, strict=True) for dim in (count, axis.dilation))
+    order = (0, *(a for at in range(rank) for a in (1 + rank + 2 * at, 1 + at, 2 + rank + 2 * at)), 1 + 3 * rank)
+    steps = Shuffle.transpose((batch, *(len(axis.a) for axis in axes), *tiles, filters), order).steps
+    covered = [count * axis.span for axis, count in zip(axes, counts, strict=True)]
+    y = shuffled(rw, y, Shuffle(y.shape, steps, (batch, *covered, filters)))
+    if covered != lengths:
+        ends = _computed(rw, lengths, node.inputs[0])
+        y = rw.op("Slice", y, rw.ints([0] * rank), ends, rw.ints(range(1, 1 + rank)))
+        y.type = y.type._replace(shape=(batch, *lengths, filters))
+    y = rw.op("Add", y, node.inputs[2]) if node.input(2) else y
+    return transposed(rw, y, 0, rank + 1, *range(1, rank + 1))
+
+
 @rule("Conv", enables=("shuffles",))
 def winograd(node: Node, rw: Rewriter) -> Rewrite:
-    """conv(x, W) -> A @ ((B @ tiles(x)) @ (G @ W)), for unit strides and 3 to 5 taps.
+    """conv(x, W) -> A @ ((B @ tiles(x)) @ (G @ W)).
 
     G @ W is larger than W, so it is left for the runtime to fold when it loads the model.
     """
-    if rw.target != "ort-cpu":
-        return Refusal("GPU libraries choose their own algorithm")
+    if rw.target != "ort-cpu" or not rw.processor.block or rw.opset < 11:
+        return Refusal("it is only known to pay on x86-64, and needs opset 11")
     x, weight, geometry = node.inputs[0], node.inputs[1], conv_geometry(node)
-    if not weight.const or x.dtype != TensorProto.FLOAT or node.output.rank not in (3, 4) or geometry.pads is None:
-        return Refusal("it is no fp32 convolution with constant weights")
-    kernel, (filters, channels) = geometry.kernel, numbers(weight.shape[:2])
-    if {geometry.group, *geometry.strides, *geometry.dilations} != {1} or {*kernel} - {1} not in ({3}, {4}, {5}):
-        return Refusal("its window has no cheaper form")
-    if min(filters, channels) < _LEAST_CHANNELS or math.prod(kernel) > 9:
-        return Refusal("it is too narrow, or its window too large to stay accurate")
-    batch, rank, lengths = x.shape[0], len(kernel), numbers(node.output.shape[2:])
-    steps = [1 if taps == 1 else _OUTPUTS for taps in kernel]
-    counts = [math.ceil(length / step) for length, step in zip(lengths, steps, strict=True)]
-    covered = [count * step for count, step in zip(counts, steps, strict=True)]
-    padded = [length + taps - 1 for length, taps in zip(covered, kernel, strict=True)]
-    a, g, b = (functools.reduce(np.kron, m).astype(np.float32) for m in zip(*map(_transforms, kernel), strict=True))
-    points, tiles = len(b), math.prod(counts)
+    if not weight.const or x.dtype != TensorProto.FLOAT or geometry.pads is None or geometry.group != 1:
+        return Refusal("it is no dense fp32 convolution with constant weights")
+    filters, channels = numbers(weight.shape[:2])
+    if min(filters, channels) < _LEAST_CHANNELS or min(max(geometry.strides), max(geometry.dilations)) > 1:
+        return Refusal("it is narrow, or both strided and dilated")
+    axes = list(map(_Axis.of, geometry.kernel, geometry.strides, geometry.dilations))
+    points, taps = math.prod(len(axis.b) for axis in axes), math.prod(geometry.kernel)
+    if points > _MOST_PRODUCTS or points >= taps * math.prod(len(axis.a) for axis in axes):
+        return Refusal("its window has no cheaper form that stays accurate")
+    counts = [(length + axis.span - 1) // axis.span for length, axis in zip(node.output.shape[2:], axes, strict=True)]
+    tiles = product(count * axis.dilation for axis, count in zip(axes, counts, strict=True))
+    if rw.sizes.dim(tiles) < _LEAST_TILES:
+        return Refusal("too few tiles share the larger weights")
+    a, g, b = (functools.reduce(np.kron, m).astype(np.float32) for m in zip(*(axis[:3] for axis in axes), strict=True))
 
-    def mixed(matrix: Array, value: Value, width: int) -> Value:
-        return rw.op("MatMul", rw.constant(matrix), reshaped(rw, value, batch, points, tiles * width))
+    def mixed(matrix: Array, value: Value) -> Value:
+        batch, width = value.shape[0], value.shape[-1]
+        result = rw.op("MatMul", rw.constant(matrix), reshaped(rw, value, batch, points, tiles * width))
+        return reshaped(rw, result, batch, len(matrix), tiles, width)
 
-    before = geometry.pads[:rank]
-    after = [size - dim - pad for size, dim, pad in zip(padded, numbers(x.shape[2:]), before, strict=True)]
-    image = transposed(rw, x, 0, *range(2, x.rank), 1)
-    if any((*before, *after)):
-        image = rw.op("Pad", image, pads=(0, *before, 0, 0, *after, 0))
-    windows = np.lib.stride_tricks.sliding_window_view(
-        np.arange(math.prod(padded), dtype=np.int32).reshape(padded),
-        [s + k - 1 for s, k in zip(steps, kernel, strict=True)],
-    )[tuple(slice(None, None, step) for step in steps)]
-    rows = reshaped(rw, image, batch, math.prod(padded), channels)
-    gathered = rw.op("Gather", rows, rw.constant(windows.reshape(tiles, points).T.reshape(-1)), axis=1)
-    by_tap = Shuffle.transpose((filters, channels, math.prod(kernel)), (2, 1, 0))
-    taps = shuffled(rw, weight, Shuffle(weight.shape, by_tap.steps, (math.prod(kernel), channels * filters)))
-    spectrum = reshaped(rw, rw.op("MatMul", rw.constant(g), taps), points, channels, filters)
-    products = rw.op("MatMul", reshaped(rw, mixed(b, gathered, channels), batch, points, tiles, channels), spectrum)
-    y = mixed(a, products, filters)
-    order = (0, *(axis for i in range(rank) for axis in (1 + rank + i, 1 + i)), 1 + 2 * rank)
-    woven = Shuffle.transpose((batch, *steps, *counts, filters), order)
-    y = shuffled(rw, y, Shuffle(y.shape, woven.steps, (batch, *covered, filters)))
-    if list(lengths) != covered:
-        y = rw.op("Slice", y, starts=[0] * rank, ends=lengths, axes=range(1, 1 + rank))
-    y = rw.op("Add", y, node.inputs[2]) if node.input(2) else y
-    return transposed(rw, y, 0, x.rank - 1, *range(1, x.rank - 1))
+    by_tap = Shuffle.transpose((filters, channels, taps), (2, 1, 0)).steps
+    kernel = shuffled(rw, weight, Shuffle(weight.shape, by_tap, (taps, channels * filters)))
+    spectrum = reshaped(rw, rw.op("MatMul", rw.constant(g), kernel), points * channels, filters)
+    data = mixed(b, _tiles(rw, x, axes, counts, geometry.pads[: len(axes)]))
+    if rw.sizes.dim(tiles) * _CHANNELS_PER_TILE > min(filters, channels):
+        products = rw.op("MatMul", data, reshaped(rw, spectrum, points, channels, filters))
+    else:
+        pairs = zip(split(rw, data, 1, [1] * points), split(rw, spectrum, 0, [channels] * points), strict=True)
+        products = rw.op("Concat", *(rw.op("MatMul", *pair) for pair in pairs), axis=1)
+    return _woven(rw, mixed(a, products), node, axes, counts)

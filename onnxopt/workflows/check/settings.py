@@ -77,6 +77,7 @@ _TOLERANCE = {"rtol": _number, "atol": _number}
 _BUDGET = {"latency-ratio": _number, "nodes": _count, "shuffles": _count, "shuffled-bytes": _count, "kernels": _count}
 OPTIMIZE: dict[str, Reader] = {
     "target": _text,
+    "processor": _text,
     "passes": _several(_text),
     "skip": _several(_text),
     "plugin": _several(_path),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxopt import graph
+from onnxopt.analysis.cost.processors import PORTABLE
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recipe
 from onnxopt.workflows.check.config import Entry
@@ -24,7 +25,7 @@ class Staged(NamedTuple):
 
 def stage(entry: Entry, scratch: Path, progress: Progress | None) -> Staged:
     """The caller compares the outputs, so a pass that is wrong must show, and is not left out."""
-    arguments = entry.arguments()
+    arguments = {"processor": PORTABLE, **entry.arguments()}  # not this machine's, so that the figures hold on all
     model, get = graph.load(entry.path), arguments.get
     asked = Changes(get("freeze_defaults", False), get("set_inputs", {}), get("outputs", ()), get("io_layouts", {}))
     feeding = get("inputs"), get("shapes", {}), get("dims", {}), get("fix_shapes", False)

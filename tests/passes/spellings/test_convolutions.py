@@ -48,10 +48,18 @@ def test_a_product_as_a_convolution(channels, target, fires):
 @pytest.mark.parametrize(
     ("inputs", "attributes", "kernel", "fires"),
     [
-        ("x[N,64,21]", "pads=[2,1]", "5", True),
-        ("x[N,64,9,6]", "pads=[1,1,1,1]", "3,3", True),
-        ("x[N,64,9,6]", "strides=[2,2]", "3,3", False),
-        ("x[N,64,21]", "pads=[0,0]", "7", False),
+        ("x[N,64,61]", "pads=[2,1]", "5", True),
+        ("x[N,64,17,10]", "pads=[1,1,1,1]", "3,3", True),
+        ("x[N,64,H,W]", "pads=[1,2,1,0]", "3,3", True),
+        ("x[N,64,21,19]", "dilations=[2,3]", "3,3", True),
+        ("x[N,64,L]", "pads=[6,6], dilations=[2]", "7", True),
+        ("x[N,64,L]", "pads=[1,1], strides=[2]", "3", True),
+        ("x[N,64,99]", "strides=[2]", "3", True),
+        ("x[N,64,160]", "strides=[3]", "10", True),
+        ("x[N,64,13,6]", "pads=[1,0,1,0], strides=[1,2]", "3,1", True),
+        ("x[N,64,40,40]", "strides=[2,2]", "3,3", False),
+        ("x[N,64,200]", "strides=[2]", "2", False),
+        ("x[N,64,21]", "pads=[1,1]", "3", False),
     ],
 )
 def test_winograd(inputs, attributes, kernel, fires):
