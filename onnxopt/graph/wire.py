@@ -64,7 +64,7 @@ def read_model(file: OpenFile) -> tuple[onnx.ModelProto, dict[int, Extent]]:
                     proto.MergeFromString(data[start:stop])
                     continue
                 pieces, copied = [], content
-                for tag, start, inner, end in _fields(data, content, stop):  # noqa: B020
+                for tag, start, inner, end in _fields(data, content, stop):
                     count += tag == _INITIALIZER
                     if tag != _INITIALIZER or end - inner <= SMALL_BYTES:
                         continue

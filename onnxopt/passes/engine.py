@@ -71,22 +71,29 @@ class Engine:
         self._settled: set[Pass] = set()
         """The passes that have nothing to do on the model as it is."""
 
-    def run(self, passes: Sequence[Pass], upkeep: Sequence[Pass] = ()) -> None:
-        """Apply the passes to the whole model until a sweep changes nothing, and `upkeep` around each change."""
+    def run(self, passes: Sequence[Pass], upkeep: Sequence[Pass] = ()) -> bool:
+        """Apply the passes to the whole model until a sweep changes nothing, and `upkeep` around each change.
+
+        Says whether any rule fired.
+        """
         for p in passes:
             if p.bulk and (changes := p.bulk(self.rw)):
                 self.outcome.rewrites[p.name] += changes
-        self._journal.edits.clear()
-        self._normalizing, self._follow_ups = [p for p in (*upkeep, *passes) if not p.judged], {}
+        if self._journal.edits:
+            self._commit()
+        done = self.outcome.rewrites.total()
+        active = list(dict.fromkeys([*upkeep, *passes]))
+        self._normalizing, self._follow_ups = [p for p in active if not p.judged], {}
         if not any(p.judged for p in passes):
             self._ledger = None
         elif not self._ledger:
             self._ledger = self.rw.ledger()
-        index = _Index([*upkeep, *passes])
+        index = _Index(active)
         while pending := [p for p in passes if p.rules and p not in self._settled]:
             self.rw.sweep += 1
             if not self._settle(self.rw.model.graph.walk(), index, _Index(pending)):
                 self._settled.update(pending)
+        return self.outcome.rewrites.total() > done
 
     def _settle(self, start: Iterable[Node], index: _Index, sweep: _Index | None = None) -> bool:
         """Apply rules to these nodes, and to those around each change. Says whether anything changed.
@@ -129,7 +136,10 @@ class Engine:
                 else:
                     touched = self._touched(mark, retyped)
                     if not nested:
-                        self._commit(p.name, before.total - ledger.total if ledger and before else None)
+                        if ledger and before:
+                            gains = self.outcome.gains
+                            gains[p.name] = gains.get(p.name, Cost()) + before.total - ledger.total
+                        self._commit()
                     return touched
             if p.judged and not nested:
                 self.outcome.refusals[node, p.name] = rewrite.reason
@@ -163,9 +173,7 @@ class Engine:
         added = sum(size for size, uses, count in sizes if uses and uses <= count)
         return added > GROWTH_BYTES + (1 + growth) * sum(size for size, uses, _ in sizes if not uses)
 
-    def _commit(self, name: str, gain: Cost | None) -> None:
-        if gain is not None:
-            self.outcome.gains[name] = self.outcome.gains.get(name, Cost()) + gain
+    def _commit(self) -> None:
         self.outcome.rewrites.update(self._applied)
         self._applied.clear()
         self._settled.clear()

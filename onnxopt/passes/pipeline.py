@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnxopt.analysis.cost.processors import PORTABLE, PROCESSORS
@@ -89,45 +89,45 @@ def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> Non
 
 def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str], None] | None = None) -> Outcome:
     """Optimize a model in place. `progress` is told each stage's title as it starts."""
+    report = progress or (lambda title: None)
 
-    def selected(passes: Sequence[Pass]) -> list[Pass]:
+    def selected(*passes: Pass) -> list[Pass]:
         return [p for p in passes if plan.selects(p.name)]
 
-    def forced(passes: Sequence[Pass]) -> Iterator[tuple[str, Sequence[Pass]]]:
-        """What a forced pass enables runs after it, and not within it, where it could undo it for ever."""
-        for p in (p for p in selected(passes) if plan.forces(p.name)):
-            yield f"Applying {p.name}", [Pass(p.name, tuple(replace(rule, enables=()) for rule in p.rules))]
-            enabled = {name for rule in p.rules for name in rule.enables} - {p.name}
-            yield f"Following {p.name} up", [other for other in selected((*FOLD, *LAYOUT)) if other.name in enabled]
-
-    has_einsum = any(node.op == "Einsum" for node in model.graph.walk())
-    stages: list[tuple[str, Sequence[Pass]]] = [
-        ("Legalizing for TensorRT", selected(LEGALIZE) if plan.target == "tensorrt" else []),
-        ("Recognizing spellings", selected(RAISE)),
-        ("Rolling up recurrences", selected(ROLL_UP)),
-        *forced(ROLL_UP),
-        ("Folding linear operators", selected(FOLD)),
-        ("Absorbing shuffles into Einsums", selected((shuffles.SHUFFLES,)) if has_einsum else []),
-        ("Choosing layouts", selected((*FOLD, *LAYOUT))),
-        *forced((*FOLD, *LAYOUT)),
-        ("Specializing", selected(SPECIALIZE)),
-        ("Settling", selected((*RAISE, *JUDGED))),
-        *forced(SPECIALIZE),
-        ("Spelling for the target", LOWER),
-        ("Legalizing what is left", selected((QUANTIZED, *LEGALIZE)) if plan.target == "tensorrt" else []),
-    ]
-    report = progress or (lambda title: None)
-    report("Inferring shapes")
-    rw = Rewriter(model, evaluate, plan.target, plan.sizes, plan.processor)
-    engine = Engine(rw, selected(JUDGED))
-    cleanup = selected(CLEANUP)
-    upkeep = [replace(p, bulk=None) for p in cleanup]
-    report("Cleaning up")
-    engine.run(cleanup)
-    for title, passes in stages:
+    def stage(title: str, passes: Sequence[Pass]) -> bool:
         if passes:
             report(title)
-            engine.run(passes, upkeep)
-    engine.run([replace(p, rules=()) for p in (*cleanup, *selected([ANNOTATE])) if p.bulk])
-    engine.outcome.warnings += rw.warnings
+        return bool(passes) and engine.run(passes, upkeep=cleanup)
+
+    def force(*passes: Pass) -> None:
+        """What a forced pass enables runs after it, and not within it, where it could undo it for ever."""
+        for p in (p for p in selected(*passes) if plan.forces(p.name)):
+            stage(f"Applying {p.name}", [Pass(p.name, tuple(replace(rule, enables=()) for rule in p.rules))])
+            enabled = {name for rule in p.rules for name in rule.enables} - {p.name}
+            stage(f"Following {p.name} up", [other for other in selected(*FOLD, *LAYOUT) if other.name in enabled])
+
+    report("Inferring shapes")
+    engine = Engine(Rewriter(model, evaluate, plan.target, plan.sizes, plan.processor), selected(*JUDGED))
+    cleanup = selected(*CLEANUP)
+    legalize = selected(*LEGALIZE) if plan.target == "tensorrt" else []
+    stage("Cleaning up", cleanup)
+    stage("Legalizing for TensorRT", legalize)
+    stage("Recognizing spellings", selected(*RAISE))
+    stage("Rolling up recurrences", selected(*ROLL_UP))
+    force(*ROLL_UP)
+    stage("Folding linear operators", selected(*FOLD))
+    if any(node.op == "Einsum" for node in model.graph.walk()):
+        stage("Absorbing shuffles into Einsums", selected(shuffles.SHUFFLES))
+    stage("Choosing layouts", selected(*FOLD, *LAYOUT))
+    force(*FOLD, *LAYOUT)
+    stage("Specializing", selected(*SPECIALIZE))
+    if plan.target == "tensorrt":  # only now, because shuffles cross quantizers more freely than their arithmetic
+        stage("Legalizing quantizers", selected(QUANTIZED))
+    while stage("Settling", selected(*cleanup, *RAISE, *JUDGED)):
+        pass
+    force(*SPECIALIZE)
+    stage("Spelling for the target", LOWER)
+    stage("Legalizing what is left", legalize)
+    engine.run([replace(p, rules=()) for p in selected(*cleanup, ANNOTATE) if p.bulk])
+    engine.outcome.warnings += engine.rw.warnings
     return engine.outcome

@@ -7,16 +7,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnxopt import graph
 from onnxopt.errors import OnnxoptError
 from onnxopt.runtime.comparison import Difference, Tolerance, compare, compare_outputs, worst
 from onnxopt.runtime.isolation import Child, Progress
 from onnxopt.runtime.recording import Recipe, Recording, record, replay
 from onnxopt.runtime.runner import Outputs, RunError
+from onnxopt.workflows.nudge import nudge
 
 _MOST_ROUNDING = 1e-3  # of an output's scale; a larger change is not put down to rounding
+_MARGIN, _NUDGES = 4, 3
 
 
 class MismatchError(OnnxoptError):
@@ -37,6 +42,7 @@ class Verifier:
     def __init__(self, child: Child, original: Path, recipe: Recipe, progress: Progress | None = None) -> None:
         self._child, self._original, self._recipe, self._progress = child, original, recipe, progress
         self._wait = child.submit(record, original, recipe, progress=progress)
+        self._nudged: list[list[Outputs]] = []
 
     @functools.cached_property
     def recording(self) -> Recording | RunError:
@@ -69,12 +75,49 @@ class Verifier:
         if recording.unstable:
             return []
         rows = [compare_outputs(c.outputs, got, tolerance) for c, got in zip(recording.cases, actual, strict=True)]
-        if _first_wrong(rows) and (also := self._optimized_by_runtime):
-            for row, case, on, got in zip(rows, recording.cases, also, actual, strict=True):
-                row[:] = [d if d.agrees else _second_look(d, case.outputs, on, got, optimize, tolerance) for d in row]
+        for index, (row, got) in enumerate(zip(rows, actual, strict=True)):
+            row[:] = [d if d.agrees else self._second_look(d, index, got, optimize, tolerance) for d in row]
         if wrong := _first_wrong(rows):
             raise MismatchError(f"the output {wrong.output!r} differs {setting}: {wrong.problem}")
         return rows
+
+    def _second_look(
+        self, found: Difference, index: int, actual: Outputs, optimize: bool, tolerance: Tolerance
+    ) -> Difference:
+        """Weigh a difference on one feed against what the original does when it is rounded otherwise.
+
+        Where the runtime's own optimizations get the original wrong, they do so for the result too.
+        """
+        assert isinstance(self.recording, Recording)
+        name, expected = found.output, self.recording.cases[index].outputs[found.output]
+        if name not in actual:
+            return found
+        if tolerance.rtol is None and tolerance.atol is None and found.max_rel < _MARGIN * _MOST_ROUNDING:
+            for runs in self._rounded_otherwise():
+                own = compare(name, expected, runs[index][name])
+                if own.max_rel < _MOST_ROUNDING and 0 < found.max_abs <= _MARGIN * own.max_abs:
+                    return replace(found, agrees=True, problem="")
+        if optimize and (runs := self._optimized_by_runtime or []):
+            other = compare(name, runs[index][name], actual[name], tolerance)
+            return other if other.agrees else found
+        return found
+
+    def _rounded_otherwise(self) -> Iterator[list[Outputs]]:
+        """The original's outputs with the runtime's optimizations on, and then with its weights nudged."""
+        assert isinstance(self.recording, Recording)
+        if self._optimized_by_runtime:
+            yield self._optimized_by_runtime
+        for seed in range(_NUDGES):
+            if seed == len(self._nudged):
+                if not nudge(model := graph.load(self._original), seed):
+                    return
+                with tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch:
+                    graph.save(model, path := Path(scratch, "nudged.onnx"))
+                    try:
+                        self._nudged.append(self._replay(path, self.recording, optimize=False))
+                    except RunError:
+                        return
+            yield self._nudged[seed]
 
     @functools.cached_property
     def _optimized_by_runtime(self) -> list[Outputs] | None:
@@ -86,24 +129,6 @@ class Verifier:
     def _replay(self, model: Path, recording: Recording, optimize: bool) -> list[Outputs]:
         feeds = [case.feed for case in recording.cases]
         return self._child.call(replay, model, feeds, optimize, self._recipe.custom_op_libs, progress=self._progress)
-
-
-def _second_look(
-    found: Difference, off: Outputs, on: Outputs, actual: Outputs, optimize: bool, tolerance: Tolerance
-) -> Difference:
-    """Weigh a difference against what the runtime's own optimizations do to the original.
-
-    They show how far the model amplifies rounding, and where they are wrong they are so for the result too.
-    """
-    name = found.output
-    if name not in actual:
-        return found
-    own = compare(name, off[name], on[name])
-    is_rounding = 0 < own.max_rel < _MOST_ROUNDING and found.max_abs <= 4 * own.max_abs
-    if is_rounding and tolerance.rtol is None and tolerance.atol is None:
-        return replace(found, agrees=True, problem="")
-    other = compare(name, on[name], actual[name], tolerance)
-    return other if optimize and other.agrees else found
 
 
 def _first_wrong(rows: list[list[Difference]]) -> Difference | None:

@@ -10,12 +10,13 @@ import onnx_ir
 import pytest
 
 import onnxopt
-from onnxopt.graph import Tensor
+from onnxopt.graph import Tensor, from_proto
 from onnxopt.passes import pipeline
 from onnxopt.passes.catalog import PASSES, Entry
 from onnxopt.runtime import recording
 from onnxopt.runtime.comparison import Tolerance
 from onnxopt.workflows import verification
+from onnxopt.workflows.nudge import nudge
 from tests.examples import AFFINE, ENDLESS, MODELS, cli, normal, parse, run, write
 from tests.runtime import faults
 
@@ -136,15 +137,29 @@ def test_an_endless_loop_is_given_up_on(monkeypatch):
 
 
 @pytest.mark.parametrize(("own", "error", "passes"), [(2e-4, 6e-4, True), (2e-4, 2e-3, False), (0.1, -0.1, False)])
-def test_the_tolerance_widens_only_to_the_rounding_that_the_original_shows(own, error, passes):
-    one = np.ones(4, "f")
-    runs = {("original", True): one + own, ("result", False): one + error, ("result", True): one + error}
+@pytest.mark.parametrize("witness", ["original", "nudged"])
+def test_the_tolerance_widens_only_to_the_rounding_that_the_original_shows(tmp_path, own, error, passes, witness):
+    text = "g (float[2] x) => (float[2] y) <float[2,2] w = {1, 2, 3, 4}> { y = MatMul (x, w) }"
+    original, one = write(tmp_path / "original.onnx", text), np.ones(4, "f")
+    runs = {"original": one, "nudged": one, witness: one + own, "result": one + error}
     child = SimpleNamespace(
         submit=lambda *_, progress: lambda: recording.Recording([recording.Case({}, {"y": one}, {}, True)], []),
-        call=lambda replay, model, feeds, optimize, libraries, progress: [{"y": runs[model, optimize]}],
+        call=lambda replay, model, feeds, optimize, libraries, progress: [{"y": runs[model.stem]}],
     )
+    verifier = verification.Verifier(child, original, recording.Recipe([]))
     with contextlib.nullcontext() if passes else pytest.raises(verification.MismatchError):
-        assert not verification.Verifier(child, "original", recording.Recipe([])).check("result", Tolerance()).reason
+        assert not verifier.check(tmp_path / "result.onnx", Tolerance()).reason
+
+
+def test_a_nudge_moves_only_weights_and_only_their_last_bit():
+    weights = normal(8, 8)
+    model = from_proto(
+        parse("g (float[8] x) => (float[8] y) { t = MatMul (x, w) y = Add (t, b) }", w=weights, b=weights[0])
+    )
+    assert nudge(model, seed=0)
+    nudged, bias = (node.inputs[1].const.array() for node in model.graph.sorted())
+    assert set(np.unique(nudged.view(np.int32) - weights.view(np.int32))) == {-1, 0, 1}
+    np.testing.assert_array_equal(bias, weights[0])
 
 
 def test_strict_fails_what_is_not_verified(tmp_path):

@@ -54,7 +54,7 @@ class _Contraction:
         node, seed, axes = self.node, self.arranged.seed, self.arranged.axes
         if seed == 2 < len(node.inputs):
             raise Blocked("the value is the bias there")
-        if self.arranged.signature.size(0, _K) == 1:
+        if any(self.arranged.signature.size(slot, _K) == 1 for slot in (0, 1)):
             raise Blocked("the contracted axis has size 1")
         channel = positions(axes, [_K if seed < 2 else _N])
         if seed != 1 and len(channel) == 1 and self._suits_conv(channel[0]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import graphlib
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
@@ -16,25 +16,35 @@ from onnxopt.passes.shuffles.chains import reshaped, shuffled
 from onnxopt.passes.shuffles.region import MOST_READERS, Crossings, Region, readers
 from onnxopt.symbolic import Dim, is_resolved
 
-_SMALL = 3  # nodes
-
-
-_MOST_NODES, _NEARBY = 1024, 48
+_SMALL, _NEARBY, _MOST_NODES = 3, 48, 1024  # in a region; a follow-up of another rule looks only nearby
 _Switched = dict[Node, Crossing]
 
 
-class _Verdict(NamedTuple):
-    """Why a region refused a layout. It stands for the rest of the sweep, unless a small region changes."""
+@dataclass
+class _Verdict:
+    """Why a region refused a layout. It stands until a value in or around the region gets other readers."""
 
     reason: str
-    sweep: int
     uses: dict[Value, set[tuple[Node, int]]]
+    sweep: int
+    """When it was last found to stand."""
+    is_partial: bool
+
+    @staticmethod
+    def of(region: Region, rw: Rewriter) -> _Verdict:
+        nodes = (*region.crossings, *region.obstacles, *(chain(value)[0].producer for value in region.views))
+        around = (value for node in nodes if node for value in (*node.inputs, *node.outputs)[:MOST_READERS])
+        values = (value for value in (*region.views, *around) if len(value.uses) <= MOST_READERS)
+        return _Verdict(_explanation(region), {value: set(value.uses) for value in values}, rw.sweep, rw.is_nested)
 
     def stands(self, rw: Rewriter) -> bool:
-        if self.sweep != rw.sweep:
+        if self.is_partial and not rw.is_nested:
             return False
-        is_large = len(self.uses) > 2 * _NEARBY and not rw.is_nested  # any change brings another sweep
-        return is_large or all(value.uses.keys() == uses for value, uses in self.uses.items())
+        if self.sweep == rw.sweep and len(self.uses) > 4 * _NEARBY and not rw.is_nested:
+            return True  # looking again would be slow, and any change brings another sweep
+        if stands := all(value.uses.keys() == uses for value, uses in self.uses.items()):
+            self.sweep = rw.sweep
+        return stands
 
 
 class _Verdicts(dict[tuple[Value, Shuffle], _Verdict]):
@@ -53,8 +63,7 @@ def move_shuffle(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
             yield from (_switch(rw, switched) for switched in gains)
     for region, ties in regions:
         yield from (_switch(rw, switched) for switched in ties)
-        uses = {value: set(value.uses) for value in region.views if len(value.uses) <= MOST_READERS}
-        verdicts.update(dict.fromkeys(region.views.items(), _Verdict(_explanation(region), rw.sweep, uses)))
+        verdicts.update(dict.fromkeys(region.views.items(), _Verdict.of(region, rw)))
     reasons = {"below" if key[0] is node.output else "above": verdicts[key].reason for key in reversed(proposals)}
     explained = "; ".join(f"{side} it, {reason}" for side, reason in reversed(reasons.items()))
     yield Refusal(explained or "it leads to another shuffle, and together they are in normal form")

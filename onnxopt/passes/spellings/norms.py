@@ -18,7 +18,7 @@ from onnxopt.ops.parameters import numbers
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import shuffled
 from onnxopt.passes.spellings.polynomials import is_close, scalar
-from onnxopt.symbolic import product
+from onnxopt.symbolic import Shape, product
 
 
 class _Statistic(NamedTuple):
@@ -139,6 +139,10 @@ def recognize(node: Node, rw: Rewriter) -> Rewrite:
     return Refusal("it divides by no deviation")
 
 
+def _ones(rw: Rewriter, shape: Shape, dtype: int) -> Value:
+    return rw.constant(np.ones(numbers(shape), helper.tensor_dtype_to_np_dtype(dtype)))
+
+
 @rule("Mul", "Add")
 def absorb_affine(node: Node, rw: Rewriter) -> Rewrite:
     """norm(x) * γ + β -> norm(x, γ, β), when the constants vary along just the normalized axes."""
@@ -148,10 +152,12 @@ def absorb_affine(node: Node, rw: Rewriter) -> Rewrite:
             continue
         x, scale, bias = (source.input(slot) for slot in range(3))
         full = tuple(dim if axis in norm.axes else 1 for axis, dim in enumerate(x.shape))
-        is_free = not bias and (norm.centered and bool(scale) if node.op == "Add" else not scale)
+        is_free = not bias and (norm.centered if node.op == "Add" else not scale)
         if is_free and (1,) * (x.rank - constant.rank) + constant.shape == full:
             fitted = shuffled(rw, constant, Shuffle.reshape(constant.shape, full[norm.axes[0] :]))
-            return norm.build(rw, x, *((scale, fitted) if node.op == "Add" else (fitted,)))
+            if node.op == "Mul":
+                return norm.build(rw, x, fitted)
+            return norm.build(rw, x, scale or _ones(rw, fitted.shape, x.dtype), fitted)
     return Refusal("it follows no bare normalization")
 
 
@@ -211,7 +217,7 @@ def lower(node: Node, rw: Rewriter) -> Rewrite:
     is_trailing, dtype = norm.is_trailing(x.rank), x.dtype
     normalized = x.shape[norm.axes[0] :]
     if not scale and is_trailing and all(isinstance(dim, int) for dim in normalized):
-        scale = rw.op("Cast", rw.constant(np.ones(numbers(normalized), np.float32)), to=dtype)
+        scale = _ones(rw, normalized, dtype)
     if not (result := norm.build(rw, x, scale, bias)).made_by(COMPOSITE):
         return result
     axes = [axis - x.rank for axis in norm.axes]

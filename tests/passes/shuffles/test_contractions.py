@@ -3,7 +3,7 @@
 import pytest
 
 from tests.passes.programs import leaves
-from tests.support import ops
+from tests.support import check, ops
 
 
 def einsum(equation, *operands):
@@ -65,6 +65,11 @@ def test_an_einsum_becomes_a_plain_product(text, left):
 )
 def test_an_einsum_that_stays_absorbs_its_shuffles(text):
     leaves(text, "Einsum")
+
+
+def test_a_contracted_axis_that_only_one_operand_knows_to_be_1():
+    text = "g (float[4,2,K] a, float[3,1] b) => (float[4,2,3] y) { t = Transpose (b) y = MatMul (a, t) }"
+    check(text, "Reshape MatMul", at=[(1,)])
 
 
 def test_a_product_never_becomes_an_einsum():
