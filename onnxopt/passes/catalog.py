@@ -54,6 +54,7 @@ PASSES: dict[str, Entry] = {
     "lookups": Entry("Turn a one-hot product into a Gather, and do elementwise work on its table"),
     "attention-bias": Entry("Drop the bias that Softmax cancels, and move the values' into the next projection"),
     "norm-bias": Entry("Absorb the biases of a LayerNorm's projections into their weights", True),
+    "pad-heads": Entry("For TensorRT: pad attention heads to a multiple of 8 in the weights, not in copies", True),
     # Spellings
     "activations": Entry("Recognize GELU, SiLU and HardSwish, and spell them as the runtimes fuse them"),
     "norms": Entry("Recognize LayerNorm, RMSNorm and Softmax, and spell them as the runtimes fuse them"),

@@ -29,7 +29,7 @@ ROLL_UP: tuple[Pass, ...] = (spellings.RECURRENCES,)
 """Judged, and early, because the other rules would take the cells apart."""
 FOLD: tuple[Pass, ...] = (
     *(linear.AFFINE, linear.CONTRACTIONS, linear.LOOKUPS, linear.ATTENTION_BIAS, linear.NORM_BIAS),
-    *(spellings.GATHERS, chunks.CHUNKS, chunks.SPLIT_WEIGHTS),
+    *(linear.PAD_HEADS, spellings.GATHERS, chunks.CHUNKS, chunks.SPLIT_WEIGHTS),
 )
 """Judged by the cost model, like all that follow. These see through shuffles, so they need not wait for them."""
 LAYOUT: tuple[Pass, ...] = (shuffles.SHUFFLES, shuffles.EINSUM)

@@ -15,11 +15,14 @@ from onnxopt.analysis.cost.work import Kind, Work
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.analysis.views import view_strides
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
-from onnxopt.layout.strides import Strides, contiguous
-from onnxopt.ops import axis_of
+from onnxopt.layout.strides import Strides, contiguous, reshaped
+from onnxopt.ops import axis_of, permutation
 from onnxopt.ops.crossing import SHUFFLE_OPS
+from onnxopt.ops.normalization import COMPOSITE
+from onnxopt.symbolic import product
 
 MOST_SIBLINGS = 4
+HEAD_MULTIPLE = 8  # heads of another size are padded for the attention kernel, and its result is cut back
 _KERNEL_NS = 3000
 _BYTES_PER_NS = 2000  # of fp32 values, most of which an engine holds in half the space
 _FLOPS_PER_NS = 150_000
@@ -48,6 +51,8 @@ class State(NamedTuple):
     strides: Strides | None = None
     """None if contiguous."""
     origin: Origin = Origin.ANY
+    is_reduced: bool = False
+    """Whether its generated kernel has done a reduction, after which it cannot reorder the rows."""
 
 
 STORED, _GENERATED = State(Place.MEMORY), State(Place.GENERATED)
@@ -81,10 +86,14 @@ def _kernel(traffic: float) -> float:
 
 def _shuffle(node: Node, work: Work, source: State) -> tuple[float, State]:
     fused = work.moved * _FUSED_SHARE / _BYTES_PER_NS
+    if source.place is Place.ATTENDED and not _is_attention_order(node):
+        return _kernel(2 * work.written), _GENERATED
+    if source.is_reduced and work.moved:
+        source = State(Place.MEMORY, None, source.origin)
     if source.place in (Place.GENERATED, Place.ATTENDED):
         return fused, source
     if work.kind is Kind.RESHAPE and source.strides is None:
-        return 0, source
+        return 0, source._replace(place=Place.MEMORY) if source.place is Place.EPILOGUE else source
     strides = view_strides(node, source.strides)
     if strides is None:
         return _kernel(2 * work.written), _GENERATED
@@ -92,6 +101,14 @@ def _shuffle(node: Node, work: Work, source: State) -> tuple[float, State]:
         return fused, State(Place.MEMORY, None, source.origin)
     is_output = work.moved and node.output.sole_consumer is node.graph.sink  # which no view can stand for
     return 2 * work.moved / _BYTES_PER_NS if is_output else fused, State(Place.MEMORY, strides, source.origin)
+
+
+def _is_attention_order(node: Node) -> bool:
+    """The kernel has one stride for the batch and the heads, and a product reads only the heads as channels."""
+    before, after = ([dim for dim in value.shape if dim != 1] for value in (node.inputs[0], node.output))
+    if node.op != "Transpose":
+        return len(before) - len(after) < 2 or node.output.shape[-1] == before[-1] * before[-2]
+    return len(before) < 4 or permutation(node)[0] == node.output.rank - 2
 
 
 def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: ExampleSizes) -> tuple[float, State]:
@@ -108,13 +125,17 @@ def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], size
         and any(map(_is_chunk, node.inputs))
     ):
         return _kernel(traffic), State(Place.EPILOGUE)  # a matrix kernel reads a chunk only once it is copied out
-    hosts = [Place.GENERATED]
+    hosts, reduces = [Place.GENERATED], work.kind is Kind.REDUCTION
+    if node.op == "Gather" and operands[0][1].is_reduced:
+        hosts = []
     if is_pointwise:
         hosts = [Place.PROBABILITIES, Place.SCORES, Place.GENERATED, Place.EPILOGUE]
         if any(value.made_by("Conv") for value, _ in operands):
             hosts = [Place.EPILOGUE, Place.GENERATED]
     elif node.op == "Softmax" and axis_of(node, -1) == node.output.rank - 1:
         hosts = [Place.SCORES, Place.GENERATED]
+    if node.op == COMPOSITE and not _normalizes_rows(node):
+        return 2 * _kernel(traffic), State(Place.GENERATED, is_reduced=True)
     for place in hosts:
         for value, state in operands:
             if state.place is place and (place is not Place.EPILOGUE or value.shape == node.output.shape):
@@ -123,9 +144,25 @@ def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], size
                 result = state._replace(origin=Origin.BIASED) if state.origin is Origin.BARE else state
                 if node.op == "Softmax" and place is Place.SCORES:
                     result = state._replace(place=Place.PROBABILITIES)
+                elif reduces:
+                    result = result._replace(is_reduced=True)
                 return _FUSED_NS + (traffic - saved + traffic * _FUSED_SHARE) / _BYTES_PER_NS, result
     spoils = is_pointwise and any(state.origin is Origin.SIBLING for _, state in operands)
-    return _kernel(traffic * (1 + _FUSED_SHARE)), State(Place.GENERATED, None, Origin.SPOILED if spoils else Origin.ANY)
+    origin = Origin.SPOILED if spoils else Origin.ANY
+    return _kernel(traffic * (1 + _FUSED_SHARE)), State(Place.GENERATED, None, origin, reduces)
+
+
+def _normalizes_rows(node: Node) -> bool:
+    """Whether the normalized axes are contiguous, as an image's channels are between convolutions."""
+    axes, rank = node.attrs["axes"], node.output.rank
+    return axes[0] == rank - len(axes) or (rank == 4 and axes == (1,))
+
+
+def _is_matrix(x: Value, strides: Strides, is_of_rows: bool) -> bool:
+    """Whether a product with weights can read a strided operand as it is."""
+    if is_of_rows and x.rank > 2 and strides[-1] == 1:
+        return reshaped(x.shape, strides, (product(x.shape[:-1]), x.shape[-1])) is not None
+    return 1 in strides[-2:]
 
 
 def _is_chunk(value: Value) -> bool:
@@ -161,7 +198,7 @@ def _matrix(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: 
         return time, State(Place.EPILOGUE if x.rank > 3 else Place.MEMORY, strides)
     if len(operands) > 1 and not node.inputs[1].const:
         return _of_activations(node, time, operands, sizes)
-    if source.strides is not None and 1 not in source.strides[-2:]:
+    if source.strides is not None and not _is_matrix(x, source.strides, is_of_rows):
         time += _kernel(2 * work.read)
     if _is_chunk(node.input(2)):
         time += _kernel(2 * work.written)
@@ -175,7 +212,7 @@ def _matrix(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: 
         if node.input(2):
             return time + _kernel(2 * work.written), State(Place.GENERATED, None, Origin.SPOILED)
         return time, State(Place.MEMORY, None, Origin.SIBLING)
-    place = Place.MEMORY if x.rank > 3 and 1 in x.shape[1:] else Place.EPILOGUE
+    place = Place.MEMORY if x.rank > 4 or (x.rank > 3 and 1 in x.shape[1:]) else Place.EPILOGUE
     return time, State(place, None, Origin.BIASED if node.input(2) else Origin.BARE)
 
 
@@ -189,5 +226,8 @@ def _of_activations(
         if state.place is Place.MEMORY and state.strides is not None and not is_bare and value.rank > 2:
             time += _kernel(2 * sizes.bytes(value)) * (1 if is_static else 1.1)
     if operands[0][1].place is Place.PROBABILITIES:
-        return time - _kernel(2 * sizes.bytes(operands[0][0])), State(Place.ATTENDED)
+        time -= _kernel(2 * sizes.bytes(operands[0][0]))
+        if sizes.dim(node.output.shape[-1]) % HEAD_MULTIPLE and node.output.rank > 2:
+            time += 4 * _kernel(2 * sizes.bytes(node.output))
+        return time, State(Place.ATTENDED)
     return time, State(Place.SCORES, None, Origin.SPOILED if is_spoiled else Origin.ANY)

@@ -16,6 +16,7 @@ _WIDE = 64  # a node with more operands than this is priced once, not again when
 _CPU_NS_PER_GPU_NS = 100  # how `portable` weighs the two where neither is harmed
 _SHUFFLE_CPU_NS, _SHUFFLE_GPU_NS = 3000, 60  # what a shuffle must earn, since it may break a fusion unknown here
 _NOISE = 0.04  # a rise by this share of what a rewrite touches is no harm
+_PADDING = 0.12  # the share by which its arithmetic may rise, which leaves room to pad a matrix and for little else
 
 
 class Cost(NamedTuple):
@@ -166,4 +167,4 @@ class Ledger:
         before = {node: old.cost if old else Cost() for node, old in reversed(self._changes[since.changes :])}
         touched = sum(before.values(), Cost())
         spares_the_cpu = change.cpu_ns <= max(_NOISE * touched.cpu_ns, saved.cpu_ns)
-        return change.gpu_ns <= max(saved.gpu_ns, 0) and change.flops <= _NOISE * touched.flops and spares_the_cpu
+        return change.gpu_ns <= max(saved.gpu_ns, 0) and change.flops <= _PADDING * touched.flops and spares_the_cpu

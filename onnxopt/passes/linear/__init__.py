@@ -1,6 +1,6 @@
 """Linear operators commute and merge, so each goes to where it is cheapest."""
 
-from onnxopt.passes.linear import attention, commute, folding, lookups, norm_bias
+from onnxopt.passes.linear import attention, commute, folding, heads, lookups, norm_bias
 from onnxopt.passes.rules import Pass
 
 AFFINE = Pass(
@@ -18,4 +18,5 @@ BATCH_NORM = Pass("batch-norm", (folding.as_batch_norm,), judged=True)
 CONTRACTIONS = Pass("contractions", (commute.merge, commute.above, commute.below, commute.over_concat), judged=True)
 LOOKUPS = Pass("lookups", (lookups.one_hot_product, lookups.into_table), judged=True)
 ATTENTION_BIAS = Pass("attention-bias", (attention.drop_row_shift, attention.value_bias_after), judged=True)
+PAD_HEADS = Pass("pad-heads", (heads.pad_heads,), judged=True)
 NORM_BIAS = Pass("norm-bias", (norm_bias.biases_into_weights,), judged=True)

@@ -96,8 +96,20 @@ def _broadcasts(node: Node, x: Value) -> bool:
 
 
 @rule(*SHUFFLE_OPS)
+def implied_unless_product(node: Node, rw: Rewriter) -> Rewrite:
+    """`implied_by_broadcast`, except after a product. That may do better to take the rank itself, and f with it."""
+    if node.inputs[0].made_by("MatMul", "Gemm"):
+        return Refusal("the cost model decides")
+    return _implied(node)
+
+
+@rule(*SHUFFLE_OPS)
 def implied_by_broadcast(node: Node, rw: Rewriter) -> Rewrite:
     """f(reshape(x), y) -> f(x, y), when the reshape only adds or drops leading unit axes, as broadcasting does."""
+    return _implied(node)
+
+
+def _implied(node: Node) -> Rewrite:
     x, y = node.inputs[0], node.output
     if not _changes_only_rank(node):
         return Refusal("it does more than that")

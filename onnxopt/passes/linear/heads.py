@@ -1,0 +1,83 @@
+"""Attention heads padded with zeros in the weights, to a size that TensorRT's kernel takes without copies."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+
+import numpy as np
+
+from onnxopt.analysis.cost.gpu import HEAD_MULTIPLE
+from onnxopt.graph import Array, Node, Value
+from onnxopt.layout import Shuffle, Step
+from onnxopt.layout.shuffle import factorize
+from onnxopt.ops.crossing import as_shuffle, chain
+from onnxopt.ops.parameters import numbers
+from onnxopt.passes.linear.projection import Projection
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shuffles.chains import shuffled
+from onnxopt.passes.spellings.attention import scores_of
+from onnxopt.passes.spellings.polynomials import scalar
+from onnxopt.symbolic import product
+
+
+def _widened(to_heads: Shuffle, channels: int, axis: int, size: int) -> Shuffle | None:
+    """The same shuffle for heads of another size, if it makes `axis` from the last factor of the channel axis."""
+    if not (factorized := factorize(to_heads)):
+        return None
+    splits, groups = factorized
+    if groups[axis] != (head := (channels, len(splits[channels]) - 1),):
+        return None
+    sizes = {(at, k): factor for at, factors in enumerate(splits) for k, factor in enumerate(factors)} | {head: size}
+    source = [product(size for (at, _), size in sizes.items() if at == own) for own in range(len(splits))]
+    steps = Step.of(list(sizes.values()), [list(sizes).index(piece) for piece in itertools.chain(*groups)])
+    return Shuffle(tuple(source), steps, tuple(product(map(sizes.__getitem__, group)) for group in groups))
+
+
+def _padded(array: Array, axis: int, old: int, new: int) -> Array:
+    heads = array.reshape(*array.shape[:axis], -1, old, *array.shape[axis + 1 :])
+    heads = np.pad(heads, [(0, (new - old) * (at == axis + 1)) for at in range(heads.ndim)])
+    return heads.reshape(*array.shape[:axis], -1, *array.shape[axis + 1 :])
+
+
+def _operand(rw: Rewriter, value: Value, axis: int, old: int, new: int) -> Value | None:
+    if (scale := value.made_by("Mul", "Div")) and len(value.uses) == 1 and scalar(scale.inputs[1]):
+        inner = _heads(rw, scale.inputs[0], axis, old, new)
+        return rw.like(scale, inner).output if inner else None
+    return _heads(rw, value, axis, old, new)
+
+
+def _heads(rw: Rewriter, value: Value, axis: int, old: int, new: int) -> Value | None:
+    top, to_heads = chain(value, private=True)
+    projection = Projection.ending_at(top) if len(top.uses) == 1 else None
+    if not projection or projection.groups > 1 or not (wider := _widened(to_heads, projection.axis, axis, new)):
+        return None
+    pad, filters = functools.partial(_padded, axis=0, old=old, new=new), projection.filters // old * new
+    padded = projection.derive(pad, filters=filters)
+    return shuffled(rw, (padded.with_bias(pad, filters=filters) if padded.bias else padded).build(rw), wider)
+
+
+@rule("Softmax", enables=("affine", "norm-bias", "attention-bias", "siblings"), growth=0.15)
+def pad_heads(node: Node, rw: Rewriter) -> Rewrite:
+    """softmax(q @ k) @ v @ W -> the same with zeros after each head of q, k and v, and in the rows of W."""
+    scores, mix = scores_of(node), node.output.sole_consumer
+    if rw.target != "tensorrt" or not scores or not mix or mix.op != "MatMul" or mix.inputs[0] is not node.output:
+        return Refusal("it is no attention for TensorRT")
+    q, k, v = *scores.product.inputs, mix.inputs[1]
+    (old,) = numbers(q.shape[-1:])
+    if not old % HEAD_MULTIPLE or v.rank < 2 or {k.shape[-2], v.shape[-1]} != {old}:
+        return Refusal("its heads fit already, or differ in size")
+    new, merged = old + -old % HEAD_MULTIPLE, mix.output
+    while as_shuffle(reader := merged.sole_consumer) and reader:
+        merged = reader.output
+    (top, from_heads), last = chain(merged), Projection.of(merged.sole_consumer)
+    if top is not mix.output or not last or last.groups > 1 or last.node.graph is not node.graph:
+        return Refusal("no dense projection alone reads its result")
+    queries, keys, values = (_operand(rw, x, axis, old, new) for x, axis in ((q, -1), (k, -2), (v, -1)))
+    if not (queries and keys and values and (wider := _widened(from_heads.inverse(), last.axis, -1, new))):
+        return Refusal("its heads are not cut straight from projections")
+    y = rw.op("MatMul", queries, keys)
+    for step, slot in (*scores.path, (node, 0)):
+        y = rw.like(step, *step.inputs[:slot], y).output
+    wide = last.derive(functools.partial(_padded, axis=1, old=old, new=new), channels=last.channels // old * new)
+    return {last.output: wide.build(rw, shuffled(rw, rw.op("MatMul", y, values), wider.inverse()))}
