@@ -32,6 +32,7 @@ _FUSED_NS, _FUSED_SHARE = 100, 0.05  # and of its own traffic, so that fused wor
 class Place(enum.Enum):
     MEMORY = "stored, or a view of what is"
     EPILOGUE = "in a matrix kernel, which can take more elementwise work"
+    FLATTENED = "in a matrix kernel that merged its rows, which can only take a bias, ReLU or GELU"
     GENERATED = "in a generated kernel, which can take more of anything but a matrix product"
     SCORES = "in a product of activations that may turn out to be attention"
     PROBABILITIES = "in an attention kernel, past the Softmax"
@@ -75,7 +76,7 @@ def price(node: Node, work: Work, state_of: StateOf, sizes: ExampleSizes) -> tup
             time, state = _generated(node, work, operands, sizes)
     except (NotConstant, UnknownRank, IndexError):
         time, state = _kernel(work.read + work.written), STORED
-    if state.place in (Place.EPILOGUE, Place.SCORES) and len(node.output.uses) > 1:
+    if state.place in (Place.EPILOGUE, Place.FLATTENED, Place.SCORES) and len(node.output.uses) > 1:
         state = state._replace(place=Place.MEMORY)
     return int(time), state
 
@@ -93,7 +94,7 @@ def _shuffle(node: Node, work: Work, source: State) -> tuple[float, State]:
     if source.place in (Place.GENERATED, Place.ATTENDED):
         return fused, source
     if work.kind is Kind.RESHAPE and source.strides is None:
-        return 0, source._replace(place=Place.MEMORY) if source.place is Place.EPILOGUE else source
+        return 0, source._replace(place=Place.MEMORY) if source.place in (Place.EPILOGUE, Place.FLATTENED) else source
     strides = view_strides(node, source.strides)
     if strides is None:
         return _kernel(2 * work.written), _GENERATED
@@ -132,6 +133,7 @@ def _generated(node: Node, work: Work, operands: list[tuple[Value, State]], size
         hosts = [Place.PROBABILITIES, Place.SCORES, Place.GENERATED, Place.EPILOGUE]
         if any(value.made_by("Conv") for value, _ in operands):
             hosts = [Place.EPILOGUE, Place.GENERATED]
+        hosts += [Place.FLATTENED] * _is_plain_epilogue(node)
     elif node.op == "Softmax" and axis_of(node, -1) == node.output.rank - 1:
         hosts = [Place.SCORES, Place.GENERATED]
     if node.op == COMPOSITE and not _normalizes_rows(node):
@@ -212,8 +214,20 @@ def _matrix(node: Node, work: Work, operands: list[tuple[Value, State]], sizes: 
         if node.input(2):
             return time + _kernel(2 * work.written), State(Place.GENERATED, None, Origin.SPOILED)
         return time, State(Place.MEMORY, None, Origin.SIBLING)
-    place = Place.MEMORY if x.rank > 4 or (x.rank > 3 and 1 in x.shape[1:]) else Place.EPILOGUE
-    return time, State(place, None, Origin.BIASED if node.input(2) else Origin.BARE)
+    return time, State(epilogue(x, sizes), None, Origin.BIASED if node.input(2) else Origin.BARE)
+
+
+def epilogue(x: Value, sizes: ExampleSizes) -> Place:
+    """What can follow a product of these rows with weights in its kernel."""
+    batch = [sizes.dim(dim) for dim in x.shape[:-2]]
+    if len(batch) > 2 or (len(batch) == 2 and (batch[0] > 1 or 1 in x.shape[1:])):
+        return Place.MEMORY
+    return Place.FLATTENED if max(batch, default=1) > 1 else Place.EPILOGUE
+
+
+def _is_plain_epilogue(node: Node) -> bool:
+    is_bias = node.op == "Add" and any(value.const for value in node.inputs)
+    return is_bias or node.op in ("Relu", "Gelu") or node.attrs.get("function") in ("gelu", "gelu_tanh")
 
 
 def _of_activations(

@@ -13,6 +13,7 @@ SHUFFLES = Pass(
         chains.implied_by_broadcast,
         chains.rank_from_constant,
         einsum.outer_product,
+        einsum.rows_as_matrix,
     ),
     judged=True,
 )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from onnxopt.analysis.cost.gpu import Place, epilogue
 from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
-from onnxopt.ops import einsum_equation
+from onnxopt.ops import Family, einsum_equation, operator
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import reshaped, shuffled, transposed
 from onnxopt.symbolic import Dim, product
@@ -46,6 +47,23 @@ def einsum_as_matmul(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
         order = batch + rows + columns
         y = reshaped(rw, rw.op("MatMul", a, b), *(extent[label] for label in order))
         yield transposed(rw, y, *map(order.index, result))
+
+
+@rule("MatMul", enables=("shuffles",))
+def rows_as_matrix(node: Node, rw: Rewriter) -> Rewrite:
+    """f(x @ W + b) -> s(f(rows(x) @ W + b)), where TensorRT would merge the rows itself and leave f outside."""
+    x, weight = node.inputs
+    if rw.target == "ort-cpu" or not weight.const or weight.rank != 2 or epilogue(x, rw.sizes) is Place.EPILOGUE:
+        return Refusal("its rows are one axis already, or it has no weights")
+    path = [node, node.output.sole_consumer]
+    if (add := path[1]) and add.op == "Add" and any(value.const and value.rank < 2 for value in add.inputs):
+        path.append(add.output.sole_consumer)
+    if not (f := path[-1]) or operator(f).family is not Family.UNARY or f.graph is not node.graph:
+        return Refusal("no activation follows it")
+    rows = {x: reshaped(rw, x, product(x.shape[:-1]), x.shape[-1])}
+    for step in filter(None, path):
+        rows[step.output] = rw.like(step, *(rows.get(value, value) for value in step.inputs)).output
+    return {f.output: reshaped(rw, rows[f.output], *f.output.shape)}
 
 
 @rule("MatMul", enables=("shuffles",))

@@ -72,6 +72,12 @@ def test_a_contracted_axis_that_only_one_operand_knows_to_be_1():
     check(text, "Reshape MatMul", at=[(1,)])
 
 
+@pytest.mark.parametrize(("rows", "reshapes"), [("4,64", 2), ("1,64", 0)])
+def test_rows_are_merged_where_that_lets_tensorrt_fuse_the_activation(rows, reshapes):
+    text = f"x[{rows},32]: h = MatMul(x, V[32,64]); MatMul(Mul(h, Sigmoid(h)), W[64,32])"
+    assert ops(leaves(text, target="tensorrt"))["Reshape"] == reshapes
+
+
 def test_a_product_never_becomes_an_einsum():
     result = leaves("a[2,3,4,5] b[2,3,5,6]: T3102(MatMul(T1023(a), T1023(b)))")
     assert ops(result) == {"MatMul": 1, "Transpose": 1}
