@@ -11,7 +11,7 @@ ifdef HAS_RTX
 EXTRAS := dev,rtx
 endif
 
-.PHONY: demo test conformance lint check clean
+.PHONY: demo test conformance fuzz lint check clean
 
 demo: .venv/ready
 	mkdir -p build
@@ -26,6 +26,9 @@ test: .venv/ready
 
 conformance: .venv/ready
 	$(BIN)/python -m tests.conformance
+
+fuzz: .venv/ready
+	$(BIN)/python -m tests.random_graphs 20000
 
 lint: .venv/ready
 	$(BIN)/ruff check .

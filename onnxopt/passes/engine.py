@@ -95,6 +95,12 @@ class Engine:
                 self._settled.update(pending)
         return self.outcome.rewrites.total() > done
 
+    def infer_again(self) -> None:
+        """Rewrites keep the types that they planned for, and inference may now know better ones."""
+        if sum(self.rw.shapes.update(node) for node in self.rw.model.graph.sorted()):
+            self._ledger = None
+            self._settled.clear()
+
     def _settle(self, start: Iterable[Node], index: _Index, sweep: _Index | None = None) -> bool:
         """Apply rules to these nodes, and to those around each change. Says whether anything changed.
 

@@ -94,6 +94,9 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
     def selected(*passes: Pass) -> list[Pass]:
         return [p for p in passes if plan.selects(p.name)]
 
+    def legalize(*passes: Pass) -> list[Pass]:
+        return selected(*passes) if plan.target == "tensorrt" else []
+
     def stage(title: str, passes: Sequence[Pass]) -> bool:
         if passes:
             report(title)
@@ -109,9 +112,8 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
     report("Inferring shapes")
     engine = Engine(Rewriter(model, evaluate, plan.target, plan.sizes, plan.processor), selected(*JUDGED))
     cleanup = selected(*CLEANUP)
-    legalize = selected(*LEGALIZE) if plan.target == "tensorrt" else []
     stage("Cleaning up", cleanup)
-    stage("Legalizing for TensorRT", legalize)
+    stage("Legalizing for TensorRT", legalize(*LEGALIZE))
     stage("Recognizing spellings", selected(*RAISE))
     stage("Rolling up recurrences", selected(*ROLL_UP))
     force(*ROLL_UP)
@@ -121,13 +123,12 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
     stage("Choosing layouts", selected(*FOLD, *LAYOUT))
     force(*FOLD, *LAYOUT)
     stage("Specializing", selected(*SPECIALIZE))
-    if plan.target == "tensorrt":  # only now, because shuffles cross quantizers more freely than their arithmetic
-        stage("Legalizing quantizers", selected(QUANTIZED))
+    engine.infer_again()
     while stage("Settling", selected(*cleanup, *RAISE, *JUDGED)):
-        pass
+        engine.infer_again()
     force(*SPECIALIZE)
     stage("Spelling for the target", LOWER)
-    stage("Legalizing what is left", legalize)
+    stage("Legalizing what is left", legalize(QUANTIZED, *LEGALIZE))
     engine.run([replace(p, rules=()) for p in selected(*cleanup, ANNOTATE) if p.bulk])
     engine.outcome.warnings += engine.rw.warnings
     return engine.outcome

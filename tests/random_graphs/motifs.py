@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper
 
 from tests.random_graphs import operators as ops
-from tests.random_graphs.draft import BATCH, is_static, require
+from tests.random_graphs.draft import BATCH, LENGTH, is_static, require
 from tests.random_graphs.operators import operand, reshaped, source, transposed
 
 
@@ -228,9 +228,9 @@ def lookup(d, _):
 
 
 def attention(d, _):
-    batch, length, heads, depth = d.choice([1, 2, BATCH]), d.dim(), d.randint(1, 3), d.randint(1, 3)
+    batch, length, heads, depth = d.choice([1, 2, BATCH]), d.dim(), d.randint(1, 3), d.choice([1, 2, 3, 15])
     x = maybe(d, source(d, (batch, length, heads * depth)), layer_norm, chance=0.5)
-    require(x.rank == 3)
+    require(x.rank == 3 and x.dtype.kind == "f")
     width = heads * depth
     if d.chance(0.3):
         qkv = ops.parts_of(d, dense(d, x, 3 * width), 2, [width] * 3)
@@ -331,9 +331,11 @@ def rolled(d, _):
 
 def wide_conv(d, _):
     require(d.dtype == np.float32)
-    kernel = d.choice([[3], [4], [5], [3, 3], [1, 3], [5, 1]])
-    x = source(d, (d.choice([1, BATCH]), 64, *(d.randint(5, 9) for _ in kernel)))
-    return ops.conv(d, x, 64, kernel_shape=kernel, pads=[d.randint(0, k // 2) for k in kernel * 2])
+    kernel = d.choice([[3], [4], [5], [7], [3, 3], [1, 3], [5, 1]])
+    lengths = [d.choice([LENGTH + 12, d.randint(13, 17)]) * (6 if len(kernel) == 1 else 1) for _ in kernel]
+    x = source(d, (d.choice([1, 1, BATCH]), 64, *lengths))
+    window = {d.choice(["strides", "dilations"]): [d.choice([1, 1, 2]) for _ in kernel]}
+    return ops.conv(d, x, 64, kernel_shape=kernel, pads=[d.randint(0, k // 2) for k in kernel * 2], **window)
 
 
 def grown(d, x, count):
@@ -359,9 +361,8 @@ def branch(d, x):
         graphs.append(body(scope, [], results[-1:]))
     require(len({(y.dtype, y.shape) for y in results}) == 1)
     y = d.tensor(results[0].dtype, results[0].shape)
-    return d.add(helper.make_node("If", [condition.name], [y.name], then_branch=graphs[0], else_branch=graphs[1]), [y])[
-        0
-    ]
+    node = helper.make_node("If", [condition.name], [y.name], then_branch=graphs[0], else_branch=graphs[1])
+    return d.add(node, [y])[0]
 
 
 def loop(d, x):
@@ -380,6 +381,6 @@ def loop(d, x):
 STEPS = {
     ops.shuffle: 14, ops.any_operator: 14, sandwich: 14, channels_last: 1.5, affine: 1, scaled_projection: 5,
     padded_conv: 1, contractions: 5, pyramid: 1, chunked: 5, recut: 1, siblings: 2, recurrence: 1, lookup: 1,
-    attention: 1.2, activation: 1.5, layer_norm: 2, residual: 0.5, softmax: 1, rolled: 0.5, wide_conv: 0.2, branch: 1.5,
+    attention: 1.2, activation: 1.5, layer_norm: 2, residual: 0.5, softmax: 1, rolled: 0.5, wide_conv: 0.5, branch: 1.5,
     loop: 1, shared_weights: 1,
 }  # fmt: skip

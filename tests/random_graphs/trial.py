@@ -158,7 +158,9 @@ class Examination:
                 self.require_right(result, fused=True)
             self._right.add(content)
         if trial.is_default:
-            self.require_settled(result, trial)
+            self.require_no_costlier(result, trial)
+            if QUANTIZED.name not in rewrites:  # it leaves float arithmetic, which only a second run may rearrange
+                self.require_stable(result, trial)
 
     def survives_fusion(self):
         """Whether ONNX Runtime's own rewrites get the original right."""
@@ -197,13 +199,15 @@ class Examination:
                 worst = max(worst, distance(self.expected[index][slot], outputs(model, [feed])[0][slot]))
         return worst
 
-    def require_settled(self, result, trial):
-        """No costlier than the original, or than its normal form, which is taken whatever the estimate; and stable."""
+    def require_no_costlier(self, result, trial):
+        """Than the original, or than its normal form, which is taken whatever the estimate."""
         before, after = (time_of(model, trial.plan) for model in (self.case.model, result))
         if after > before:
             normal, _ = optimize(self.case.model, Trial(replace(trial.plan, passes=NORMAL_FORMS)))
             if after > time_of(normal, trial.plan):
                 raise Fault("costlier", f"{after} for {before}")
+
+    def require_stable(self, result, trial):
         again, rewrites = optimize(result, trial)
         if again != result and structure(again.graph) != structure(result.graph):
             raise Fault("unstable", dict(rewrites))

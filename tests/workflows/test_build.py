@@ -84,7 +84,7 @@ def test_without_tensorrt_it_exits_3(tmp_path, monkeypatch):
     monkeypatch.setattr(edition, "_installed", lambda module: None)
     result = run("build", saved(tmp_path, DENSE))
     assert result.exit_code == 3
-    assert "onnxopt[rtx]" in result.stderr
+    assert "rtx extra" in result.stderr
 
 
 @needs_no_gpu

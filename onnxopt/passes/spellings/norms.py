@@ -18,7 +18,7 @@ from onnxopt.ops.parameters import numbers
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import shuffled
 from onnxopt.passes.spellings.polynomials import is_close, scalar
-from onnxopt.symbolic import Shape, product
+from onnxopt.symbolic import product
 
 
 class _Statistic(NamedTuple):
@@ -139,25 +139,32 @@ def recognize(node: Node, rw: Rewriter) -> Rewrite:
     return Refusal("it divides by no deviation")
 
 
-def _ones(rw: Rewriter, shape: Shape, dtype: int) -> Value:
-    return rw.constant(np.ones(numbers(shape), helper.tensor_dtype_to_np_dtype(dtype)))
+def _spread(rw: Rewriter, operand: Value, norm: Normalization, x: Value) -> Value:
+    """A scale or a bias in the shape that the standard operator wants, if it can have it. No scale is ones."""
+    shape = x.shape[norm.axes[0] :]
+    if not norm.is_trailing(x.rank) or not all(isinstance(dim, int) for dim in shape) or operand.type.shape == shape:
+        return operand
+    if not operand:
+        return rw.constant(np.ones(numbers(shape), helper.tensor_dtype_to_np_dtype(x.dtype)))
+    if not operand.const or any(dim != 1 for dim in operand.shape[: -len(shape)]):
+        return operand
+    array = operand.const.array()
+    return rw.constant(np.broadcast_to(array.reshape(array.shape[-len(shape) :]), numbers(shape)))
 
 
 @rule("Mul", "Add")
 def absorb_affine(node: Node, rw: Rewriter) -> Rewrite:
-    """norm(x) * γ + β -> norm(x, γ, β), when the constants vary along just the normalized axes."""
+    """norm(x) * γ + β -> norm(x, γ, β), when the constants vary only along the normalized axes."""
     for value, constant in (node.inputs, node.inputs[::-1]):
         source = value.made_by(*NORMALIZATIONS)
         if not source or not constant.const or len(value.uses) > 1 or not (norm := Normalization.of(source)):
             continue
         x, scale, bias = (source.input(slot) for slot in range(3))
-        full = tuple(dim if axis in norm.axes else 1 for axis, dim in enumerate(x.shape))
+        varying = {axis for axis, dim in enumerate(constant.shape, x.rank - constant.rank) if dim != 1}
         is_free = not bias and (norm.centered if node.op == "Add" else not scale)
-        if is_free and (1,) * (x.rank - constant.rank) + constant.shape == full:
-            fitted = shuffled(rw, constant, Shuffle.reshape(constant.shape, full[norm.axes[0] :]))
-            if node.op == "Mul":
-                return norm.build(rw, x, fitted)
-            return norm.build(rw, x, scale or _ones(rw, fitted.shape, x.dtype), fitted)
+        if is_free and varying <= set(norm.axes) and node.output.shape == x.shape:
+            operands = (scale, constant) if node.op == "Add" else (constant,)
+            return norm.build(rw, x, *(_spread(rw, operand, norm, x) for operand in operands))
     return Refusal("it follows no bare normalization")
 
 
@@ -215,10 +222,8 @@ def lower(node: Node, rw: Rewriter) -> Rewrite:
     norm, (x, scale, bias) = Normalization.of(node), (node.input(slot) for slot in range(3))
     assert norm is not None
     is_trailing, dtype = norm.is_trailing(x.rank), x.dtype
-    normalized = x.shape[norm.axes[0] :]
-    if not scale and is_trailing and all(isinstance(dim, int) for dim in normalized):
-        scale = _ones(rw, normalized, dtype)
-    if not (result := norm.build(rw, x, scale, bias)).made_by(COMPOSITE):
+    result = norm.build(rw, x, _spread(rw, scale, norm, x), bias and _spread(rw, bias, norm, x))
+    if not result.made_by(COMPOSITE):
         return result
     axes = [axis - x.rank for axis in norm.axes]
     is_narrow = dtype not in (TensorProto.FLOAT, TensorProto.DOUBLE)

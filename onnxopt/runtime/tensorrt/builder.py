@@ -134,7 +134,7 @@ def configure(trt: Any, config: Any, options: EngineOptions, capability: int | N
         if capability not in known:
             raise BackendUnavailableError(
                 f"TensorRT-RTX builds for the compute capabilities {', '.join(map(str, known))}, and not {capability}. "
-                "Choose one of those, or install classic TensorRT: pip install 'onnxopt[tensorrt]'."
+                "Choose one of those, or install classic TensorRT, with onnxopt's tensorrt extra."
             )
         config.num_compute_capabilities = 1
         config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{capability}"), 0)

@@ -13,7 +13,7 @@ from onnxopt.errors import BackendUnavailableError
 
 _RTX, _CLASSIC = "tensorrt_rtx", "tensorrt"
 _OLDEST_CLASSIC = 10
-_RTX_REMEDY = "Install TensorRT-RTX, which builds with no GPU: pip install 'onnxopt[rtx]'."
+_RTX_REMEDY = "Install TensorRT-RTX, which builds with no GPU: pip install tensorrt-rtx, or onnxopt's rtx extra."
 
 
 @dataclass(frozen=True)

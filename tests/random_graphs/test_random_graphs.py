@@ -1,0 +1,42 @@
+"""A seeded sample of the random graphs. `make fuzz` runs 20,000."""
+
+import hashlib
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.examples import MODELS
+from tests.random_graphs.cases import generate
+from tests.random_graphs.trial import Examination, Unrunnable, optimize, trials
+
+BATCH = 25
+
+
+@pytest.mark.parametrize("start", range(0, 600, BATCH))
+def test_never_wrong_never_costlier_and_stable(start):
+    examined = 0
+    for seed in range(start, start + BATCH):
+        try:
+            examination = Examination(generate(seed))
+        except Unrunnable:
+            continue
+        for trial in trials(seed):
+            examination.examine(trial)
+        examined += 1
+    assert examined > BATCH // 2
+
+
+def digest():
+    results = (optimize(generate(seed).model, trial)[0] for seed in range(100) for trial in trials(seed))
+    return hashlib.sha256(b"".join(result.SerializeToString() for result in results)).hexdigest()
+
+
+def test_the_same_bytes_under_any_hash_seed():
+    command = [sys.executable, "-c", f"from {__name__} import digest; print(digest())"]
+    runs = [
+        subprocess.check_output(command, cwd=MODELS.parent, env={**os.environ, "PYTHONHASHSEED": seed}, text=True)
+        for seed in ("1", "2")
+    ]
+    assert {run.strip() for run in runs} == {digest()}
