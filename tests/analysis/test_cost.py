@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import onnxopt
-from onnxopt.analysis.cost.processors import PORTABLE, default_processor
 from onnxopt import graph
+from onnxopt.analysis.cost.processors import PORTABLE, default_processor
 from onnxopt.passes.catalog import TARGETS
 from onnxopt.passes.engine import Engine
 from onnxopt.passes.pipeline import CLEANUP, JUDGED

@@ -8,7 +8,20 @@ from onnx import helper, numpy_helper
 
 from onnxopt.passes.catalog import PASSES
 from tests.random_graphs import motifs
-from tests.random_graphs.draft import BATCH, LENGTH, STRETCHED, WIDTH, Draft, Scope, Tensor, in_runs, is_static
+from tests.random_graphs.draft import (
+    BATCH,
+    LENGTH,
+    RUNS,
+    STRETCHED,
+    WIDTH,
+    Draft,
+    Scope,
+    Tensor,
+    at_run,
+    fits,
+    in_runs,
+    is_static,
+)
 from tests.support import nodes
 
 OPTIONAL = [name for name, entry in PASSES.items() if entry.optional]
@@ -43,7 +56,7 @@ def enclosed(d, outputs):
     scope = d.scopes[0]
     inner = Scope(scope.nodes[(cut := d.randrange(len(scope.nodes))) :])
     made = [y for y in outputs if any(y.name in node.output for node in inner.nodes)]
-    if not made or d.opset < 11:
+    if not made or d.opset < 11 or not all(fits(at_run(y.shape, run)) for y in made for run in range(RUNS)):
         return outputs
     del scope.nodes[cut:]
     if d.chance(0.5):

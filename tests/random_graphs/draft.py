@@ -63,6 +63,10 @@ def at_run(shape, run):
     return tuple(in_runs(dim)[run] for dim in shape)
 
 
+def fits(shape):
+    return 0 < math.prod(shape) <= 20_000 and len(shape) < 7
+
+
 def is_static(*dims):
     return not any(isinstance(dim, Size) for dim in dims)
 
@@ -235,7 +239,7 @@ class Draft(random.Random):
             tensors = [found[y.name].tensor_type for y in results if y.name in found]
             require(len(tensors) == len(results) and all(tensor.HasField("shape") for tensor in tensors))
             shapes.append([[dim.dim_value for dim in tensor.shape.dim] for tensor in tensors])
-            require(all(0 < math.prod(shape) <= 20_000 and len(shape) < 7 for shape in shapes[-1]))
+            require(all(map(fits, shapes[-1])))
         for y, tensor, own in zip(results, tensors, zip(*shapes, strict=True), strict=True):
             require(len({len(shape) for shape in own}) == 1)
             y.dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type)

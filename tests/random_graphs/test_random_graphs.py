@@ -1,5 +1,6 @@
 """A seeded sample of the random graphs. `make fuzz` runs 20,000."""
 
+import contextlib
 import hashlib
 import os
 import subprocess
@@ -14,22 +15,23 @@ from tests.random_graphs.trial import Examination, Unrunnable, optimize, trials
 BATCH = 25
 
 
+def runnable(seeds):
+    for seed in seeds:
+        with contextlib.suppress(Unrunnable):
+            yield seed, Examination(generate(seed))
+
+
 @pytest.mark.parametrize("start", range(0, 600, BATCH))
 def test_never_wrong_never_costlier_and_stable(start):
-    examined = 0
-    for seed in range(start, start + BATCH):
-        try:
-            examination = Examination(generate(seed))
-        except Unrunnable:
-            continue
+    examinations = list(runnable(range(start, start + BATCH)))
+    assert len(examinations) > BATCH // 2
+    for seed, examination in examinations:
         for trial in trials(seed):
             examination.examine(trial)
-        examined += 1
-    assert examined > BATCH // 2
 
 
 def digest():
-    results = (optimize(generate(seed).model, trial)[0] for seed in range(100) for trial in trials(seed))
+    results = (optimize(found.case.model, trial)[0] for seed, found in runnable(range(100)) for trial in trials(seed))
     return hashlib.sha256(b"".join(result.SerializeToString() for result in results)).hexdigest()
 
 

@@ -1,6 +1,7 @@
 """What must hold of one optimized graph."""
 
 import contextlib
+import os
 import random
 import signal
 from collections import Counter
@@ -163,7 +164,14 @@ class Examination:
                 self.require_stable(result, trial)
 
     def survives_fusion(self):
-        """Whether ONNX Runtime's own rewrites get the original right."""
+        """Whether ONNX Runtime's own rewrites get the original right. Some crash it, so a fork tries them first."""
+        if hasattr(os, "fork"):
+            if not (child := os.fork()):
+                with contextlib.suppress(Exception):
+                    session(self.case.model, fused=True)
+                os._exit(0)
+            if os.waitpid(child, 0)[1]:
+                return False
         with contextlib.suppress(Fault):
             self.require_right(self.case.model, fused=True)
             return True

@@ -100,6 +100,8 @@ class Pricer:
         time = _CALL_NS + copy * _effort(node) + work.flops * _RECURRENT_SHARE / self.cpu.flops_per_ns
         if node.op == COMPOSITE and _effort(node) > _EFFORT[COMPOSITE]:
             time += _NORM_PARTS * _CALL_NS
+        if node.op == COMPOSITE and node.output.dtype != TensorProto.FLOAT:  # two Casts, the scale and the bias
+            time += 4 * (_CALL_NS + 2 * copy)
         if not states or min(states) < State.BLOCKED:
             return time, State.PLAIN, False
         if State.CONV in states and (node.op in _FUSED_INTO_CONV or node.attrs.get("function") == "hardswish"):

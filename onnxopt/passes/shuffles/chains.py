@@ -98,21 +98,20 @@ def _broadcasts(node: Node, x: Value) -> bool:
 @rule(*SHUFFLE_OPS)
 def implied_unless_product(node: Node, rw: Rewriter) -> Rewrite:
     """`implied_by_broadcast`, except after a product. That may do better to take the rank itself, and f with it."""
-    if node.inputs[0].made_by("MatMul", "Gemm"):
-        return Refusal("the cost model decides")
-    return _implied(node)
+    if node.inputs[0].made_by("MatMul", "Gemm") or not _is_implied(node):
+        return Refusal("a reader needs it, or the cost model decides")
+    return node.inputs[0]
 
 
 @rule(*SHUFFLE_OPS)
-def implied_by_broadcast(node: Node, rw: Rewriter) -> Rewrite:
+def implied_by_broadcast(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
     """f(reshape(x), y) -> f(x, y), when the reshape only adds or drops leading unit axes, as broadcasting does."""
-    return _implied(node)
+    if _is_implied(node):
+        yield node.inputs[0]
 
 
-def _implied(node: Node) -> Rewrite:
+def _is_implied(node: Node) -> bool:
     x, y = node.inputs[0], node.output
-    if not _changes_only_rank(node):
-        return Refusal("it does more than that")
 
     def is_indifferent(reader: Node) -> bool:
         if reader.op == "Expand":
@@ -120,9 +119,7 @@ def _implied(node: Node) -> Rewrite:
         ranks = [x.rank if value is y else value.rank for value in reader.inputs]
         return _broadcasts(reader, x) and max(ranks) == reader.output.rank
 
-    if all(is_indifferent(reader) and x.rank <= reader.output.rank for reader, _ in y.uses):
-        return x
-    return Refusal("a reader needs the rank")
+    return _changes_only_rank(node) and all(is_indifferent(n) and x.rank <= n.output.rank for n, _ in y.uses)
 
 
 @rule(*SHUFFLE_OPS)

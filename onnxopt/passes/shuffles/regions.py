@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import graphlib
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
@@ -20,31 +20,24 @@ _SMALL, _NEARBY, _MOST_NODES = 3, 48, 1024  # in a region; a follow-up of anothe
 _Switched = dict[Node, Crossing]
 
 
-@dataclass
-class _Verdict:
-    """Why a region refused a layout. It stands until a value in or around the region gets other readers."""
+class _Verdict(NamedTuple):
+    """Why a region refused a layout. It stands for the rest of the sweep, unless a small region changes."""
 
     reason: str
-    uses: dict[Value, set[tuple[Node, int]]]
     sweep: int
-    """When it was last found to stand."""
-    is_partial: bool
+    uses: dict[Value, set[tuple[Node, int]]]
+    is_nested: bool
 
     @staticmethod
     def of(region: Region, rw: Rewriter) -> _Verdict:
-        nodes = (*region.crossings, *region.obstacles, *(chain(value)[0].producer for value in region.views))
-        around = (value for node in nodes if node for value in (*node.inputs, *node.outputs)[:MOST_READERS])
-        values = (value for value in (*region.views, *around) if len(value.uses) <= MOST_READERS)
-        return _Verdict(_explanation(region), {value: set(value.uses) for value in values}, rw.sweep, rw.is_nested)
+        uses = {value: set(value.uses) for value in region.views if len(value.uses) <= MOST_READERS}
+        return _Verdict(_explanation(region), rw.sweep, uses, rw.is_nested)
 
     def stands(self, rw: Rewriter) -> bool:
-        if self.is_partial and not rw.is_nested:
+        if self.sweep != rw.sweep or (self.is_nested and not rw.is_nested):
             return False
-        if self.sweep == rw.sweep and len(self.uses) > 4 * _NEARBY and not rw.is_nested:
-            return True  # looking again would be slow, and any change brings another sweep
-        if stands := all(value.uses.keys() == uses for value, uses in self.uses.items()):
-            self.sweep = rw.sweep
-        return stands
+        is_large = len(self.uses) > 2 * _NEARBY and not rw.is_nested  # any change brings another sweep
+        return is_large or all(value.uses.keys() == uses for value, uses in self.uses.items())
 
 
 class _Verdicts(dict[tuple[Value, Shuffle], _Verdict]):

@@ -50,6 +50,10 @@ def _reduction(value: Value, op: str) -> _Statistic | None:
 
 
 def _mean(value: Value) -> _Statistic | None:
+    if (node := value.made_by("MatMul")) and (row := node.inputs[0].const) and row.shape[:-1] == (1,):
+        x, weights = node.inputs[1], np.unique(row.array())
+        is_uniform = len(weights) == 1 and is_close(weights[0] * row.size, 1, value.dtype)
+        return _Statistic(x, (x.rank - 2,)) if is_uniform and x.rank > 1 else None
     for op, power in (("Mul", -1), ("Div", 1)):
         if (scaled := _with_scalar(value, op)) and scaled[1] and (total := _reduction(scaled[0], "ReduceSum")):
             count = product(total.of.shape[axis] for axis in total.axes)
@@ -154,16 +158,18 @@ def _spread(rw: Rewriter, operand: Value, norm: Normalization, x: Value) -> Valu
 
 @rule("Mul", "Add")
 def absorb_affine(node: Node, rw: Rewriter) -> Rewrite:
-    """norm(x) * γ + β -> norm(x, γ, β), when the constants vary only along the normalized axes."""
-    for value, constant in (node.inputs, node.inputs[::-1]):
+    """norm(x) * γ + β -> norm(x, γ, β), for weights that vary only along the normalized axes."""
+    for value, weight in (node.inputs, node.inputs[::-1]):
         source = value.made_by(*NORMALIZATIONS)
-        if not source or not constant.const or len(value.uses) > 1 or not (norm := Normalization.of(source)):
+        if not source or len(value.uses) > 1 or not (norm := Normalization.of(source)):
+            continue
+        if not weight.const and (chain(weight)[0].producer or weight.rank == value.rank):
             continue
         x, scale, bias = (source.input(slot) for slot in range(3))
-        varying = {axis for axis, dim in enumerate(constant.shape, x.rank - constant.rank) if dim != 1}
+        varying = {axis for axis, dim in enumerate(weight.shape, x.rank - weight.rank) if dim != 1}
         is_free = not bias and (norm.centered if node.op == "Add" else not scale)
         if is_free and varying <= set(norm.axes) and node.output.shape == x.shape:
-            operands = (scale, constant) if node.op == "Add" else (constant,)
+            operands = (scale, weight) if node.op == "Add" else (weight,)
             return norm.build(rw, x, *(_spread(rw, operand, norm, x) for operand in operands))
     return Refusal("it follows no bare normalization")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.passes.programs import leaves
-from tests.support import ops
+from tests.support import check, ops
 
 MEAN = "ReduceMean({}, [-1])".format
 CENTERED = f"m = {MEAN('x')}; d = Sub(x, m)"
@@ -36,6 +36,12 @@ def test_recognized(text, left):
 )
 def test_look_alikes_are_left(text):
     assert not {"LayerNormalization", "RMSNormalization", "Softmax"} & set(ops(leaves(f"x[N,8,8]: {text}", opset=23)))
+
+
+def test_a_norm_across_rows_is_spelled_with_products_on_the_cpu_and_read_back():
+    first = leaves("x[2,16,512] g[16]: T021(LayerNormalization(T021(x), g))", target="ort-cpu")
+    assert ops(first)["MatMul"] == 2
+    assert ops(check(first, target="tensorrt"))["ReduceMean"] == 2
 
 
 def test_the_parts_return_where_the_opset_has_no_operator():
