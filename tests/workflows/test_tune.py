@@ -116,12 +116,20 @@ def test_choices_replay_to_the_same_bytes(tmp_path, monkeypatch):
     assert first.read_bytes() == second.read_bytes()
 
 
-VERSION_1 = {"version": 1, "target": "tensorrt", "passes": None, "skip": ["dce"], "force": [], "sizes": {"n": 2}}
+VERSION_1 = {
+    "version": 1,
+    "target": "tensorrt",
+    "processor": "avx2",
+    "passes": None,
+    "skip": ["dce"],
+    "force": [],
+    "sizes": {"n": 2},
+}
 
 
 def test_version_1_opens_and_a_newer_one_says_so(tmp_path):
     (path := tmp_path / "c.json").write_text(json.dumps(VERSION_1))
-    assert load_choices(path, pipeline.Plan()) == pipeline.Plan("tensorrt", None, ("dce",), {"n": 2})
+    assert load_choices(path, pipeline.Plan()) == pipeline.Plan("tensorrt", None, ("dce",), {"n": 2}, (), "avx2")
     with pytest.raises(onnxopt.InputError, match="target tensorrt"):
         load_choices(path, pipeline.Plan("ort-cpu"))
     path.write_text('{"version": 2}')

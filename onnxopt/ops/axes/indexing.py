@@ -90,8 +90,13 @@ def _rescaled(arranged: Arrangement, axes: Axes, along: int, offsets: Iterable[D
     return numbers(None if (n := divide_exactly(offset, unit)) is None else n * minor for offset in offsets)
 
 
+def sliced_axes(node: Node) -> tuple[int, ...]:
+    """The axes that a Slice names, also those that it takes whole."""
+    return normalized(listed(node, "axes", 3) or range(len(listed(node, "starts", 1) or ())), node.output.rank)
+
+
 def _indexed_slice(node: Node) -> Description:
-    cut = normalized(listed(node, "axes", 3) or range(len(listed(node, "starts", 1) or ())), node.output.rank)
+    cut = sliced_axes(node)
 
     def emitter(axes: Axes, _: Arrangement) -> Emit:
         moved = [position(axes, label) for label in cut]

@@ -25,6 +25,12 @@ def _form(projection: Projection) -> Hashable:
     return (node.op, conv_geometry(node), node.attrs.get("output_padding")) if projection.is_conv else None, node.graph
 
 
+def _order(projection: Projection) -> tuple[int, int, int]:
+    """That of a Concat that reads the results, so that it cancels the Split; and otherwise that of the file."""
+    slot = next((slot for reader, slot in projection.output.uses if reader.op == "Concat"), _MOST_SIBLINGS)
+    return slot, projection.node.place, projection.node.serial
+
+
 @rule(*PROJECTIONS, enables=("shuffles", "chunks"))
 def merge_siblings(node: Node, rw: Rewriter) -> Rewrite:
     """x @ W₁ + b₁, x @ W₂ + b₂, ... -> split(x @ [W₁ W₂ ...] + [b₁ b₂ ...])."""
@@ -36,8 +42,7 @@ def merge_siblings(node: Node, rw: Rewriter) -> Rewrite:
         or (own.is_conv and conv_geometry(node).pads is None)
     ):
         return Refusal("it has no siblings to merge with")
-    readers = sorted(x.consumers, key=lambda reader: (reader.place, reader.serial))
-    siblings = [p for p in map(Projection.of, readers) if p and _form(p) == _form(own)]
+    siblings = sorted((p for p in map(Projection.of, x.consumers) if p and _form(p) == _form(own)), key=_order)
     if len(siblings) < 2 or siblings[0].node is not node:
         return Refusal("it is not the first of several like projections")
     parts = split(rw, Projection.joined(siblings).build(rw), own.axis, [p.filters for p in siblings])

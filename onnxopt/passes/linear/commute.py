@@ -10,6 +10,7 @@ import numpy as np
 from onnxopt.graph import Array, Node, NotConstant, Value
 from onnxopt.layout.labels import Blocked, Role
 from onnxopt.ops import Family, Linearity, axis_of, conv_geometry, operator
+from onnxopt.ops.axes.indexing import sliced_axes
 from onnxopt.ops.crossing import chain
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.dims import materialize
@@ -59,6 +60,8 @@ def _channel_after(node: Node | None, axis: int) -> int | None:
             pads is None or any(pads) or node.attrs.get("ceil_mode")
         )
         return axis if axis == 1 and not counts_padding else None
+    if node.op == "Slice" and axis in sliced_axes(node):  # whole, perhaps, but only for this many channels
+        return None
     try:
         signature = describe(node).signature if (describe := operator(node).axes) else None
     except Blocked:

@@ -69,7 +69,7 @@ def rows_as_matrix(node: Node, rw: Rewriter) -> Rewrite:
 @rule("MatMul", enables=("shuffles",))
 def outer_product(node: Node, rw: Rewriter) -> Rewrite:
     """a @ b -> a * b, when the contracted axis has size 1."""
-    if min(value.rank for value in node.inputs) < 2 or node.inputs[0].shape[-1] != 1:
+    if min(value.rank for value in node.inputs) < 2 or (node.inputs[0].shape[-1], node.inputs[1].shape[-2]) != (1, 1):
         return Refusal("it sums something")
     if any(value.made_by("DequantizeLinear") for value in node.inputs):
         return Refusal("the operands are quantized")

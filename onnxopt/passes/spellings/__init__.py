@@ -4,7 +4,7 @@ from onnxopt.passes.rules import Pass
 from onnxopt.passes.spellings import activations, attention, convolutions, gathers, norms, recurrences, winograd
 
 ACTIVATIONS = Pass("activations", (activations.recognize,))
-NORMS = Pass("norms", (norms.recognize, norms.absorb_affine, norms.recognize_softmax))
+NORMS = Pass("norms", (norms.recognize, norms.absorb_affine, norms.absorb_casts, norms.recognize_softmax))
 NAN_GUARDS = Pass("nan-guards", (attention.drop_nan_guard,))
 RECURRENCES = Pass("recurrences", (recurrences.lstm, recurrences.gru), judged=True)
 GATHERS = Pass("gathers", (gathers.moves_as_gather,), judged=True)

@@ -174,6 +174,18 @@ def absorb_affine(node: Node, rw: Rewriter) -> Rewrite:
     return Refusal("it follows no bare normalization")
 
 
+@rule("Cast")
+def absorb_casts(node: Node, rw: Rewriter) -> Rewrite:
+    """half(norm(float(x))) -> norm(x), for an fp16 x, since a normalization keeps its statistics in fp32 anyway."""
+    source = node.inputs[0].made_by(COMPOSITE)
+    widening = source.inputs[0].made_by("Cast") if source and len(source.output.uses) == 1 else None
+    if not source or not widening or any(source.inputs[1:]) or not (norm := Normalization.of(source)):
+        return Refusal("it follows no bare normalization of a Cast")
+    if (widening.inputs[0].dtype, node.output.dtype) != (TensorProto.FLOAT16, TensorProto.FLOAT16):
+        return Refusal("the Casts are not from fp16 and back")
+    return norm.build(rw, widening.inputs[0])
+
+
 @rule("Div")
 def recognize_softmax(node: Node, rw: Rewriter) -> Rewrite:
     """exp(x - max(x)) / sum(exp(x - max(x))) -> softmax(x)."""

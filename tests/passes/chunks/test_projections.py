@@ -12,6 +12,7 @@ from tests.support import ops
         ("x[N,3,8]: Add(MatMul(x, Q[8,8]), B[8]); MatMul(x, K[8,2]); MatMul(x, V[8,2])", "MatMul Add Split"),
         ("x[N,8]: Gemm<transB=1>(x, Q[4,8], B[4]); Gemm(x, K[8,6], C[6])", "Gemm Split"),
         ("x[N,4,5,5]: Conv(x, A[2,4,3,3], B[2]); Conv(x, C[6,4,3,3])", "Conv Split"),
+        ("x[N,8]: q = MatMul(x, Q[8,4]); Concat<axis=1>(MatMul(x, K[8,6]), q)", "MatMul"),
         ("x[N,8]: Relu(MatMul(x, Q[8,4])); Relu(MatMul(x, K[8,6]))", "MatMul Relu Split"),
         ("x[N,3,8]: Mul(MatMul(x, Q[8,4]), 0.5); MatMul(x, K[8,6])", "MatMul Split"),
         ("x[N,4,5,5]: Conv(x, A[2,4,3,3]); Conv<pads=[1,1,1,1]>(x, C[6,4,3,3])", "Conv Conv"),

@@ -19,6 +19,7 @@ def order(text, **plan):
         ("x[1,8,16,16]: Conv(Conv(x, V[32,8,1,1], A[32]), W[8,32,3,3])", "Conv"),
         (f"x[1,32,16,16]: Conv({ENLARGED('x')}, W[32,32,1,1], B[32])", "Conv Resize"),
         ("x[1,16,32,32]: AveragePool<kernel_shape=[2,2], strides=[2,2]>(Conv(x, W[32,16,1,1]))", "AveragePool Conv"),
+        ("x[2,64,16]: Slice(MatMul(x, W[16,4]), [0], [8], [1])", "Slice MatMul"),
         ("x[2,64,16]: ReduceMean(Add(MatMul(x, W[16,32]), B[32]), [1])", "ReduceMean MatMul Add"),
     ],
 )
@@ -39,6 +40,7 @@ def test_fires(text, left):
             "Conv AveragePool",
         ),
         ("x[2,64,16]: ReduceMean(MatMul(x, W[16,32]), [2])", "MatMul ReduceMean"),
+        ("x[2,64,16]: Slice(MatMul(x, W[16,4]), [0,0], [8,4], [1,2])", "MatMul Slice"),
     ],
 )
 def test_refuses(text, left):

@@ -1,9 +1,11 @@
 """LayerNorm, RMSNorm and Softmax from their parts."""
 
+from collections import Counter
+
 import pytest
 
-from tests.passes.programs import leaves
-from tests.support import check, ops
+from tests.passes.programs import leaves, program
+from tests.support import assert_same, check, ops, optimized
 
 MEAN = "ReduceMean({}, [-1])".format
 CENTERED = f"m = {MEAN('x')}; d = Sub(x, m)"
@@ -39,9 +41,19 @@ def test_look_alikes_are_left(text):
 
 
 def test_a_norm_across_rows_is_spelled_with_products_on_the_cpu_and_read_back():
-    first = leaves("x[2,16,512] g[16]: T021(LayerNormalization(T021(x), g))", target="ort-cpu")
+    square = "ReduceMean(Mul(d, d), [1])"
+    text = f"x[2,16,512]: d = Sub(x, ReduceMean(x, [1])); Div(d, Sqrt(Add({square}, 1e-5)))"
+    first = leaves(text, target="ort-cpu", skip=("row-reductions",))
     assert ops(first)["MatMul"] == 2
     assert ops(check(first, target="tensorrt"))["ReduceMean"] == 2
+
+
+@pytest.mark.parametrize(("to", "left"), [(10, "RMSNormalization"), (11, "Cast RMSNormalization Cast")])
+def test_casts_from_fp16_and_back_belong_to_the_norm(to, left):
+    text = f"float16 h[N,8]: x = Cast<to=1>(h); Cast<to={to}>(Div(x, Sqrt(Add({SQUARES}, 1e-5))))"
+    model = program(text, 23)
+    assert_same(model, result := optimized(model), tolerance=1e-3)
+    assert ops(result) == Counter(left.split())
 
 
 def test_the_parts_return_where_the_opset_has_no_operator():
