@@ -83,8 +83,16 @@ class _Planner:
         if dim in self._places:
             source, axis = self._places[dim]
             return self._read(source, [axis])
-        if dim.atom:
-            return self._function(dim.atom)
+        try:
+            return self._function(dim.atom) if dim.atom else self._polynomial(dim)
+        except _OutOfReach:
+            for known in self._places:
+                for op, factor in (("Mul", divide_exactly(dim, known)), ("Div", divide_exactly(known, dim))):
+                    if isinstance(factor, int) and factor > 1:
+                        return _Step(op, (self._dim(known), self._dim(factor)))
+            raise
+
+    def _polynomial(self, dim: Expr) -> _Recipe:
         (monomial, k), *rest = sorted(dim.terms.items(), key=lambda term: term[1] < 0)
         total = self._term(monomial, k)
         for monomial, k in rest:
@@ -97,14 +105,10 @@ class _Planner:
 
     def _function(self, atom: Atom) -> _Recipe:
         # Div rounds towards zero, which is down only where no operand is negative.
-        with contextlib.suppress(_OutOfReach):
-            if atom.kind == "div" and all(less_equal(0, arg) for arg in atom.args):
-                return _Step("Div", tuple(map(self._dim, atom.args)))
-            if atom.kind in ("min", "max") and self._opset >= _INTEGER_EXTREMA_OPSET:
-                return _Step(atom.kind.title(), tuple(map(self._dim, atom.args)))
-        for multiple in self._places:
-            if isinstance(factor := divide_exactly(multiple, from_atom(atom)), int) and factor > 1:
-                return _Step("Div", (self._dim(multiple), self._dim(factor)))
+        if atom.kind == "div" and all(less_equal(0, arg) for arg in atom.args):
+            return _Step("Div", tuple(map(self._dim, atom.args)))
+        if atom.kind in ("min", "max") and self._opset >= _INTEGER_EXTREMA_OPSET:
+            return _Step(atom.kind.title(), tuple(map(self._dim, atom.args)))
         raise _OutOfReach
 
 

@@ -14,6 +14,7 @@ from onnxopt.passes.linear.projection import Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 
 _MEAN = 0.25  # small enough to cost z no precision, and large enough not to magnify the rounding of its sum
+_SCALE = 2  # exact; a scale of 1 would be cleaned away, and ONNX Runtime needs it to see a spelled-out LayerNorm
 _LONGEST_PATH = 6
 
 
@@ -56,9 +57,11 @@ def biases_into_weights(node: Node, rw: Rewriter) -> Rewrite:
     def absorbed(weight: Array, bias: Array) -> Array:
         scaled = weight * gamma.reshape(-1, 1)
         offset = bias.reshape(-1, 1, 1) / np.float64(_MEAN * width) - scaled.mean(1, np.float64, keepdims=True)
-        return scaled + offset.astype(dtype)  # type: ignore[no-any-return]
+        return (scaled + offset.astype(dtype)) / _SCALE  # type: ignore[no-any-return]
 
-    lifted = norm.build(rw, source.inputs[0], *(rw.constant(np.full(width, n, dtype)) for n in (1, _MEAN)))
+    lifted = norm.build(
+        rw, source.inputs[0], *(rw.constant(np.full(width, n, dtype)) for n in (_SCALE, _SCALE * _MEAN))
+    )
     rows = lifted
     for step in path:
         rows = rw.like(step, rows).output
@@ -67,5 +70,5 @@ def biases_into_weights(node: Node, rw: Rewriter) -> Rewrite:
         bias = projection.after(None, Tensor.of(beta)).bias
         assert bias is not None
         replacements[projection.output] = replace(projection.derive(absorbed, bias), bias=None).build(rw, rows)
-    restored = rw.op("Add", rw.op("Mul", lifted, rw.constant(gamma)), rw.constant(beta - gamma * dtype.type(_MEAN)))
-    return replacements | {x: restored}
+    rescaled = rw.op("Mul", lifted, rw.constant(gamma / _SCALE))
+    return replacements | {x: rw.op("Add", rescaled, rw.constant(beta - gamma * dtype.type(_MEAN)))}

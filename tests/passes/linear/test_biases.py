@@ -31,3 +31,10 @@ def test_a_shift_of_whole_rows_is_dropped(shift, left):
 def test_the_projections_of_a_layer_norm_need_no_bias(norm, fires):
     result = leaves(f"x[1,128,64]: n = {norm}; {attention('n')}", target="tensorrt", force=("norm-bias",))
     assert (ops(result)["Add"] == 1) == fires
+
+
+def test_a_spelled_out_layer_norm_keeps_the_scale_that_the_runtime_looks_for():
+    deviation = "Sqrt(Add(ReduceMean<axes=[-1]>(Pow(d, 2.0)), 1e-5))"
+    norm = f"d = Sub(x, ReduceMean<axes=[-1]>(x)); n = Add(Mul(Div(d, {deviation}), G[64]), B[64])"
+    result = leaves(f"x[1,128,64]: {norm}; {attention('n')}", opset=13, force=("norm-bias",))
+    assert " ".join(node.op_type for node in result.graph.node[6:10]) == "Div Mul Add MatMul"
