@@ -18,6 +18,8 @@ from onnxopt.graph import Journal, Node, NotConstant, UnknownRank, Value, schema
 from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.passes.rules import GROWTH_BYTES, Pass, Refusal, Rewrite, Rewriter, Rule
 
+_WIDE = 256  # a node with more operands and results waits for the next sweep, and is not tried after each change
+
 
 @dataclass
 class Outcome:
@@ -237,4 +239,6 @@ class Engine:
                 slot >= 0 and node.op in SHUFFLE_OPS and (reader := node.output.sole_consumer) and reader not in touched
             ):
                 touched[node := reader] = None
-        return [node for node in (*touched, *(n for n in retyped if n not in touched)) if node.alive]
+        touched.update(dict.fromkeys(retyped))
+        made = {node for node, slot, _ in self._journal.edits[mark:] if slot == Journal.ADDED}
+        return [n for n in touched if n.alive and (n in made or len(n.inputs) + len(n.outputs) <= _WIDE)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +16,7 @@ from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 
 _MEAN = 0.25  # small enough to cost z no precision, and large enough not to magnify the rounding of its sum
 _SCALE = 2  # exact; a scale of 1 would be cleaned away, and ONNX Runtime needs it to see a spelled-out LayerNorm
-_LONGEST_PATH = 6
+_LONGEST_PATH, _MOST_READERS = 6, 8
 
 
 def _keeps_rows(node: Node) -> bool:
@@ -34,7 +35,8 @@ def biases_into_weights(node: Node, rw: Rewriter) -> Rewrite:
     W' is γ W with each column's mean set to (β @ W + b) / (m D). Other readers get z γ + β back from z + m.
     """
     x, path = node.inputs[0], list[Node]()
-    projections = [p for reader in x.consumers[:8] if (p := Projection.of(reader)) and not p.is_conv]
+    readers = dict.fromkeys(reader for reader, _ in itertools.islice(x.uses, _MOST_READERS))
+    projections = [p for p in map(Projection.of, readers) if p and not p.is_conv]
     if (
         not projections
         or projections[0].node is not node

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -141,7 +142,7 @@ def _keep_quantized(choice: Choice, nodes: dict[Node, Crossing], node: Node, val
     """No shuffle may come between a quantizer and its dequantizer, or between those and a quantized kernel."""
     if view.is_identity or not (producer := value.producer):
         return
-    for reader in value.consumers[:MOST_READERS] if producer is node else [node]:
+    for reader, _ in itertools.islice(value.uses, MOST_READERS) if producer is node else [(node, 0)]:
         dequantizes = producer.op == "DequantizeLinear" and reader.op in _QUANTIZED_KERNELS
         quantizes = reader.op == "QuantizeLinear" and producer.op in _QUANTIZED_KERNELS
         if dequantizes or quantizes or (producer.op, reader.op) == ("QuantizeLinear", "DequantizeLinear"):
