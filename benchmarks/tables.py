@@ -38,7 +38,7 @@ def summary(results: Results, tools: list[str]) -> str:
 
 def chart(results: Results) -> str:
     """Bars that grow from 1×, one group for each model."""
-    origin, per_unit, pitch = 150, 300, 36
+    origin, per_unit, pitch = 150, 270, 36
     height = 50 + pitch * len(results)
     parts = [f'<rect width="720" height="{height}" fill="white"/>']
     parts.append('<text x="10" y="18" font-weight="bold">Speedup in ONNX Runtime</text>')
