@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from onnxopt.passes.catalog import TARGETS
-from tests.support import optimized, session
+from tests.support import is_valid, optimized, session
 from tests.typing_oracle import Sizes, assert_types_hold, typed
 
 MODULES = sorted(name for _, name, _ in pkgutil.walk_packages(package.__path__, f"{package.__name__}."))
@@ -97,14 +97,6 @@ def _assert_close(expected, actual):
         np.testing.assert_allclose(actual.astype(float), expected.astype(float), tolerance, tolerance)
 
 
-def _is_valid(model):
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-        return False
-    return True
-
-
 def _check_types(model, feed, outputs):
     """Against the outputs that the case states."""
     editable, sizes = typed(model)[0], Sizes()
@@ -138,7 +130,7 @@ def check_case(case, form):
         if (graph := result.graph.SerializeToString()) in seen:
             continue
         seen.add(graph)
-        assert _is_valid(result) or not _is_valid(model), f"the checker rejects the result for {target}"
+        assert is_valid(result) or not is_valid(model), f"the checker rejects the result for {target}"
         if run and not any(word in case.name for word in _RANDOM):
             _assert_close(expected, run(result, feed))
     return run

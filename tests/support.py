@@ -86,6 +86,14 @@ def session(model, fused=False):
     return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
 
 
+def is_valid(model):
+    try:
+        onnx.checker.check_model(model, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+        return False
+    return True
+
+
 def assert_same(original, result, sizes=SIZES, tolerance=1e-4):
     before, after = session(original), session(result)
     for feed in feeds(original, sizes):

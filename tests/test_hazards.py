@@ -8,7 +8,7 @@ import onnx.parser
 import pytest
 
 from onnxopt.passes.catalog import TARGETS
-from tests.support import feeds, optimized, session
+from tests.support import feeds, is_valid, optimized, session
 
 CASES = sorted(Path(__file__).with_name("hazards").glob("*.onnxtxt"))
 SIZES = [(3, 5, 2), (1, 1, 1), (7, 2, 4), (2, 2, 6), (4, 1, 3), (5, 6, 7)]
@@ -32,14 +32,6 @@ def assert_close(expected, actual):
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5, strict=True)
     else:
         np.testing.assert_array_equal(actual, expected, strict=True)
-
-
-def is_valid(model):
-    try:
-        onnx.checker.check_model(model, full_check=True)
-    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
-        return False
-    return True
 
 
 def interface(model):

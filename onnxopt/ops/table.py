@@ -11,7 +11,7 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 from onnx import defs
 
-from onnxopt.graph import Node, Type
+from onnxopt.graph import Node, Type, schema
 from onnxopt.ops import arithmetic, kernels, reshapes, shapes, windows
 from onnxopt.ops.axes import contracting, indexing, mapping, normalizing
 from onnxopt.ops.axes.description import Describe
@@ -237,6 +237,13 @@ def _unlisted(op: str) -> Operator:
 def operator(node: Node | str) -> Operator:
     op = node if isinstance(node, str) else node.op
     return _TABLE.get(op) or _unlisted(op)
+
+
+def is_removable(node: Node, opset: int) -> bool:
+    """Whether nothing reads the node, and it is no unknown operator, which may have side effects."""
+    if any(value.uses for value in node.outputs):
+        return False
+    return node.op.startswith("onnxopt::") or schema(node.op, opset) is not None
 
 
 def is_pure(node: Node) -> bool:

@@ -14,8 +14,9 @@ from types import GeneratorType
 from typing import cast
 
 from onnxopt.analysis.cost import Cost, Ledger
-from onnxopt.graph import Journal, Node, NotConstant, UnknownRank, Value, schema
+from onnxopt.graph import Journal, Node, NotConstant, UnknownRank, Value
 from onnxopt.ops.crossing import SHUFFLE_OPS
+from onnxopt.ops.table import is_removable
 from onnxopt.passes.rules import GROWTH_BYTES, Pass, Refusal, Rewrite, Rewriter, Rule
 
 _WIDE = 256  # a node with more operands and results waits for the next sweep, and is not tried after each change
@@ -192,7 +193,7 @@ class Engine:
     def _replace(self, replacements: Mapping[Value, Value], mark: int) -> list[Node]:
         """Redirect the uses, remove what that leaves dead, and return the nodes whose types were refined."""
         shapes, graph = self.rw.shapes, self.rw.model.graph
-        made = {node: None for node, slot, _ in self._journal.edits[mark:] if slot == Journal.ADDED}
+        made = self._made(mark)
         stale: list[Node] = []
         for old, new in replacements.items():
             if new.producer in made:
@@ -219,12 +220,12 @@ class Engine:
     def _sweep(self, suspects: list[Node]) -> None:
         while suspects:
             node = suspects.pop()
-            if node.alive and not any(value.uses for value in node.outputs) and self._is_known(node):
+            if node.alive and is_removable(node, self.rw.opset):
                 suspects += [value.producer for value in node.operands() if value.producer]
                 node.graph.remove(node)
 
-    def _is_known(self, node: Node) -> bool:
-        return node.op.startswith("onnxopt::") or schema(node.op, self.rw.opset) is not None
+    def _made(self, mark: int) -> dict[Node, None]:
+        return {node: None for node, slot, _ in self._journal.edits[mark:] if slot == Journal.ADDED}
 
     def _touched(self, mark: int, retyped: list[Node]) -> list[Node]:
         """The nodes at which a rule may newly apply: those edited, the producers whose readers changed, and,
@@ -240,5 +241,5 @@ class Engine:
             ):
                 touched[node := reader] = None
         touched.update(dict.fromkeys(retyped))
-        made = {node for node, slot, _ in self._journal.edits[mark:] if slot == Journal.ADDED}
+        made = self._made(mark)
         return [n for n in touched if n.alive and (n in made or len(n.inputs) + len(n.outputs) <= _WIDE)]

@@ -16,6 +16,7 @@ from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.analysis.views import views
 from onnxopt.errors import BackendUnavailableError
 from onnxopt.graph import Model, Node, Value
+from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.passes import pipeline
 from onnxopt.runtime import ort
 from onnxopt.runtime.feed_files import Inputs, load_feeds
@@ -26,7 +27,7 @@ from onnxopt.runtime.tensorrt.edition import find_edition
 from onnxopt.symbolic import is_resolved, symbol
 from onnxopt.workflows.declarations import declared_inputs, declared_outputs, dtype_name
 from onnxopt.workflows.sources import ModelLike, source_of
-from onnxopt.workflows.summary import SHUFFLES, summarize
+from onnxopt.workflows.summary import summarize
 
 
 @dataclass(frozen=True)
@@ -191,7 +192,7 @@ def _operator_costs(nodes: Sequence[Node], sizes: ExampleSizes) -> list[Operator
 def _shuffles(model: Model, sizes: ExampleSizes) -> dict[Node, Shuffle]:
     found = {}
     for node, is_view in views(model).items():
-        if node.op in SHUFFLES:
+        if node.op in SHUFFLE_OPS:
             source, shape = _shape(node.input(0)), _shape(node.output)
             size = sizes.bytes(node.output) if _is_resolved(node.output) else None
             found[node] = Shuffle(

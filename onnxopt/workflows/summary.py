@@ -6,8 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from onnxopt.graph import Model
-
-SHUFFLES = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+from onnxopt.ops.crossing import SHUFFLE_OPS
 
 
 @dataclass(frozen=True)
@@ -30,4 +29,4 @@ def summarize(model: Model) -> Summary:
             weights.update({tensor: tensor.nbytes for v in node.inputs if (tensor := v.const or v.default)})
             graphs += node.subgraphs
     by_count = dict(sorted(operators.items(), key=lambda item: (-item[1], item[0])))
-    return Summary(operators.total(), sum(operators[op] for op in SHUFFLES), sum(weights.values()), by_count)
+    return Summary(operators.total(), sum(operators[op] for op in SHUFFLE_OPS), sum(weights.values()), by_count)

@@ -14,7 +14,7 @@ from onnxopt.ops.parameters import numbers
 from onnxopt.passes.chunks.parts import sizes_along, split
 from onnxopt.passes.linear.projection import PROJECTIONS, Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.passes.shuffles.chains import reshaped, shuffled
+from onnxopt.passes.shuffles.chains import replayed, reshaped, shuffled
 
 _MOST_SIBLINGS = 64
 _LONGEST_PATH = 4
@@ -75,9 +75,7 @@ def split_into_weights(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it does not cut the channels")
     replacements = {}
     for part, view, stop, width in zip(node.outputs, views, itertools.accumulate(widths), widths, strict=True):
-        y = projection.filters_in(stop - width, stop).build(rw)
-        for f in path:
-            y = rw.like(f, y).output
+        y = replayed(rw, path, projection.filters_in(stop - width, stop).build(rw))
         replacements[part] = shuffled(rw, y, view.inverse())
     return replacements
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from onnxopt.graph import Graph, schema
+from onnxopt.graph import Graph
+from onnxopt.ops.table import is_removable
 from onnxopt.passes.rules import Pass, Rewriter
 
 
@@ -15,8 +16,7 @@ def annotated_names(graph: Graph) -> set[str]:
 def _sweep(graph: Graph, opset: int) -> int:
     count = 0
     for node in reversed(graph.sorted()):
-        is_known = schema(node.op, opset) is not None or node.op.startswith("onnxopt::")
-        if is_known and not any(value.uses for value in node.outputs):
+        if is_removable(node, opset):
             graph.remove(node)
             count += 1
         else:

@@ -13,6 +13,7 @@ from onnxopt.ops import Family, axis_of, operator, permutation
 from onnxopt.ops.normalization import NORMALIZATIONS, Normalization
 from onnxopt.passes.linear.projection import Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shuffles.chains import replayed
 
 _MEAN = 0.25  # small enough to cost z no precision, and large enough not to magnify the rounding of its sum
 _SCALE = 2  # exact; a scale of 1 would be cleaned away, and ONNX Runtime needs it to see a spelled-out LayerNorm
@@ -64,9 +65,7 @@ def biases_into_weights(node: Node, rw: Rewriter) -> Rewrite:
     lifted = norm.build(
         rw, source.inputs[0], *(rw.constant(np.full(width, n, dtype)) for n in (_SCALE, _SCALE * _MEAN))
     )
-    rows = lifted
-    for step in path:
-        rows = rw.like(step, rows).output
+    rows = replayed(rw, path, lifted)
     replacements: dict[Value, Value] = {}
     for projection in projections:
         bias = projection.after(None, Tensor.of(beta)).bias
