@@ -3,10 +3,9 @@
 The names here are the whole public API. Each is imported on first use, so importing the package costs nothing.
 """
 
-import importlib
-from typing import TYPE_CHECKING
-
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
+
+TYPE_CHECKING = False  # importing `typing` takes a while, and the command line cannot handle Ctrl-C yet
 
 if TYPE_CHECKING:
     from onnxopt.ops.custom import TensorType as TensorType
@@ -54,6 +53,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # a type checker would take every misspelt name for one of these
 
     def __getattr__(name):
+        import importlib
+
         if name not in _HOMES:
             raise AttributeError(f"module 'onnxopt' has no attribute {name!r}")
         return getattr(importlib.import_module(_HOMES[name]), name)

@@ -7,9 +7,7 @@ import contextlib
 import functools
 import gc
 import os
-import signal
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +15,7 @@ from typing import Any, TextIO, TypeVar
 
 import click
 
+from onnxopt.cli.signals import interruptible
 from onnxopt.errors import OnnxoptError
 from onnxopt.report import json
 from onnxopt.report.text import plain
@@ -87,7 +86,8 @@ class Console:
 
     def end_progress(self) -> None:
         if self._spinner is not None:
-            self._spinner.stop()
+            with contextlib.suppress(OSError):  # the terminal may be gone
+                self._spinner.stop()
             self._spinner = None
 
     def warn(self, messages: Iterable[str]) -> None:
@@ -121,7 +121,7 @@ def command(function: Callable[..., int | None]) -> click.Command:
     def run(as_json: bool, quiet: bool, verbose: bool, **options: Any) -> None:
         console = Console(as_json, quiet, verbose)
         try:
-            with _process_settings():
+            with interruptible(), _rare_garbage_collection():
                 status = function(console, **options)
         except OutputError as error:
             reader_is_gone = isinstance(error.__cause__, BrokenPipeError)  # as after `| head`, which needs no word
@@ -153,11 +153,9 @@ def command(function: Callable[..., int | None]) -> click.Command:
 
 
 @contextlib.contextmanager
-def _process_settings() -> Iterator[None]:
-    """Clean up after a kill as after Ctrl-C, and collect garbage rarely: a graph is many objects that all stay."""
+def _rare_garbage_collection() -> Iterator[None]:
+    """A graph is many objects that all stay."""
     with contextlib.ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            restore.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         restore.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(500_000, 20, 20)
         atexit.register(gc.freeze)  # nor is there any use in taking it apart at the end

@@ -26,7 +26,10 @@ from onnxopt.runtime.runner import RunError
 T = TypeVar("T")
 Progress = Callable[[str], None]
 
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from onnxopt.runtime.isolation import serve; serve()"
+_BOOTSTRAP = (
+    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "  # Ctrl-C is the parent's to handle
+    "import sys; sys.path[:] = sys.argv[1:]; from onnxopt.runtime.isolation import serve; serve()"
+)
 _LOG_TAIL_BYTES = 300
 _STEP_SECONDS = 0.25
 _BAR_WIDTH = 20
@@ -66,13 +69,15 @@ class Child:
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
+        # A child that is killed cannot remove its temporary files, so it keeps them in a folder of the parent's.
+        self._scratch = tempfile.TemporaryDirectory(prefix="onnxopt-", ignore_cleanup_errors=True)
         self._messages: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._process = subprocess.Popen(
             [sys.executable, "-c", _BOOTSTRAP, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,
-            env={**os.environ, **self._environment},
+            env={**os.environ, "TMPDIR": self._scratch.name, **self._environment},
         )
         threading.Thread(target=_receive, args=(self._process.stdout, self._messages), daemon=True).start()
         return self._process
@@ -116,6 +121,7 @@ class Child:
             with contextlib.suppress(OSError):
                 process.stdin.close()
             self._log.close()
+            self._scratch.cleanup()
 
     def __enter__(self) -> Child:
         return self
@@ -147,7 +153,6 @@ def progress_bar(done: float) -> str:
 def serve() -> None:
     """The child's main function. It ends as soon as the parent is gone, even in the middle of a call."""
     global _replies
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     requests, _replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # what libraries print must not mix with the replies
     with open(os.devnull, "rb") as nothing:  # on Windows, a DLL that looks at a pipe waits for its reader to finish

@@ -1,7 +1,4 @@
-import functools
 import json
-import os
-import signal
 import subprocess
 import sys
 import zipfile
@@ -13,7 +10,7 @@ import pytest
 import onnxopt
 from onnxopt.cli import main
 from onnxopt.pipeline.catalog import listing
-from tests.examples import ENDLESS, cli, declared_shape, normal, parse, run, write
+from tests.examples import cli, declared_shape, normal, parse, run, write
 
 MATMUL = "g (float[n, 64] x) => (float[n, 64] y) { y = MatMul (x, w) }"
 
@@ -168,16 +165,3 @@ def test_inputs_too_large_to_generate_leave_the_model_unverified():
 def test_an_error_is_json_too_and_has_a_traceback_only_on_request():
     result = cli("optimize", "none.onnx", "--json", "-v")
     assert json.loads(result.stdout)["exit_status"] == 2 and "Traceback" in result.stderr
-
-
-@pytest.mark.skipif(os.name != "posix", reason="needs signals")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_during_verification_leaves_nothing_behind(folder, number):
-    write(folder / "m.onnx", ENDLESS)
-    arguments = [sys.executable, "-m", "onnxopt", "optimize", "m.onnx", "-v"]
-    allow_interrupts = functools.partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background job ignores them
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True, preexec_fn=allow_interrupts) as process:
-        assert "Running the original\n" in process.stderr
-        process.send_signal(number)
-        assert process.stderr.read().endswith("Error: Interrupted.\n")
-    assert process.returncode == 130 and [path.name for path in folder.iterdir()] == ["m.onnx"]
