@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,22 +21,35 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("ONNXOPT_CACHE_DIR") or platformdirs.user_cache_dir("onnxopt", appauthor=False), name)
 
 
+def read_entry(path: Path) -> dict[str, Any] | None:
+    """What `write_entry` wrote there. None if there is no such file, or if anything in it has changed."""
+    try:
+        entry: dict[str, Any] = json.loads(path.read_bytes())
+        checksum = entry.pop("checksum")
+        return entry if checksum == _digest(entry) else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def write_entry(path: Path, content: Mapping[str, object]) -> None:
+    with contextlib.suppress(OSError, InputError):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with atomic_write(path) as stream:
+            stream.write(json.dumps({**content, "checksum": _digest(content)}).encode())
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
 class Memo:
     """A little JSON, kept under the digest of all that it depends on."""
 
     def __init__(self, folder: str, *depends_on: object) -> None:
-        digest = hashlib.sha256(json.dumps(depends_on, sort_keys=True).encode()).hexdigest()
-        self._path = cache_folder(folder) / f"{digest}.json"
+        self._path = cache_folder(folder) / f"{_digest(depends_on)}.json"
 
-    def read(self) -> Any:
-        """None if there is none."""
-        try:
-            return json.loads(self._path.read_bytes())
-        except (OSError, ValueError):
-            return None
+    def read(self) -> dict[str, Any] | None:
+        return read_entry(self._path)
 
-    def write(self, content: object) -> None:
-        with contextlib.suppress(OSError, InputError):
-            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with atomic_write(self._path) as stream:
-                stream.write(json.dumps(content).encode())
+    def write(self, content: Mapping[str, object]) -> None:
+        write_entry(self._path, content)

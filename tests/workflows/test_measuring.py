@@ -10,6 +10,7 @@ from onnxopt.analysis.cost.processors import PROCESSORS
 from onnxopt.runtime import duel
 from onnxopt.runtime.isolation import Child
 from onnxopt.runtime.runner import RunError
+from onnxopt.storage.cache import read_entry, write_entry
 from onnxopt.workflows.measuring import gauges, probe
 from onnxopt.workflows.session import Workspace
 from tests.examples import MODELS, cli, write
@@ -96,13 +97,33 @@ def test_a_second_run_times_nothing_and_gives_the_same_bytes(machine, ratio):
     assert first.model.SerializeToString() == second.model.SerializeToString()
 
 
-@pytest.mark.parametrize("damage", ["", "[]", '{"overruled": [[1]]}', "result"])
-def test_a_damaged_or_outdated_memory_is_measured_again(machine, tmp_path, damage):
+def test_a_damaged_or_outdated_memory_is_measured_again(machine, tmp_path):
     machine.optimize()
     (entry,) = (tmp_path / "cache").glob("measurements-*/*.json")
-    entry.write_text(json.dumps(json.loads(entry.read_text()) | {"result": "other"}) if damage == "result" else damage)
+    stored = read_entry(entry)
+    entry.write_text(json.dumps(json.loads(entry.read_text()) | {"gain": stored["gain"] | {"speedup": "fast"}}))
+    assert not machine.optimize().gain.remembered
+    write_entry(entry, stored | {"result": "another model"})
     assert not machine.optimize().gain.remembered
     assert machine.optimize().gain.remembered
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [b"", b"[]", b"7", b"null", b'"text"', b"{}", b"\xff\xfe\0", b"[" * 100_000, "truncated", "retyped", "a folder"],
+    ids=lambda damage: repr(damage[:10]),
+)
+def test_a_damaged_cache_entry_is_no_entry(tmp_path, damage):
+    write_entry(path := tmp_path / "entry.json", {"rate": 1.5, "names": ("a",)})
+    assert read_entry(path) == {"rate": 1.5, "names": ["a"]}
+    whole = path.read_bytes()
+    path.unlink()
+    if damage == "a folder":
+        path.mkdir()
+        write_entry(path, {})
+    else:
+        path.write_bytes({"truncated": whole[:-9], "retyped": whole.replace(b"1.5", b'"1.5"')}.get(damage, damage))
+    assert read_entry(path) is None
 
 
 @pytest.mark.parametrize("options", [{"processor": "avx512"}, {"passes": ["linear-as-conv", "shuffles"]}])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from onnxopt.errors import InputError
 from onnxopt.runtime.tensorrt.builder import Built
-from onnxopt.storage.cache import cache_folder
+from onnxopt.storage.cache import cache_folder, read_entry, write_entry
 from onnxopt.storage.files import atomic_write, sha256
 
 FORMAT = 1
@@ -35,16 +35,15 @@ def copy(source: Path, destination: Path) -> None:
 def fetch(name: str) -> tuple[Path, Built] | None:
     """An engine and what its builder said, if they are there and whole."""
     engine = folder() / f"{name}.engine"
+    entry = read_entry(engine.with_suffix(".json"))
     try:
-        entry = json.loads(engine.with_suffix(".json").read_bytes())
-        if entry["format"] != FORMAT or entry["sha256"] != sha256(engine):
+        if entry is None or entry["sha256"] != sha256(engine):
             return None
-        built = Built(list(map(str, entry["layers"])), list(map(str, entry["warnings"])), list(entry["output_shapes"]))
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError:
         return None
     with contextlib.suppress(OSError):
         engine.touch()
-    return engine, built
+    return engine, Built(entry["layers"], entry["warnings"], entry["output_shapes"])
 
 
 def store(name: str, engine: Path, built: Built) -> None:
@@ -54,8 +53,7 @@ def store(name: str, engine: Path, built: Built) -> None:
         folder().mkdir(0o700, parents=True, exist_ok=True)  # engines hold weights
         _evict(LIMIT_BYTES - size)
         copy(engine, folder() / f"{name}.engine")
-        with atomic_write(folder() / f"{name}.json") as stream:
-            stream.write(json.dumps({"format": FORMAT, "sha256": sha256(engine), **vars(built)}).encode())
+        write_entry(folder() / f"{name}.json", {"format": FORMAT, "sha256": sha256(engine), **vars(built)})
 
 
 def _evict(room: int) -> None:

@@ -11,11 +11,12 @@ from onnxopt.graph.writer import to_skeleton
 from onnxopt.passes.engine import RewriteKey
 from onnxopt.passes.engine.review import Doubt
 from onnxopt.pipeline import Plan
+from onnxopt.pipeline.catalog import PASSES
 from onnxopt.storage.cache import Memo
 from onnxopt.workflows.measuring.referees import Replay
 from onnxopt.workflows.measuring.results import Gain
 
-_FOLDER = "measurements-v1"
+_FOLDER = "measurements-v2"
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,17 @@ def structure(model: Model) -> str:
 
 class Memory:
     def __init__(self, model: Model, plan: Plan, *circumstances: object) -> None:
-        self._memo = Memo(_FOLDER, structure(model), plan.target, plan.skip, dict(plan.sizes), circumstances)
+        version = list(PASSES), [field.name for field in dataclasses.fields(Gain)]  # an entry names both
+        options = plan.target, plan.skip, plan.precision, dict(plan.sizes)
+        self._memo = Memo(_FOLDER, version, structure(model), options, circumstances)
 
     def recall(self) -> Decision | None:
         stored = self._memo.read()
-        try:
-            doubts = frozenset(Doubt(RewriteKey(*key), is_appeal) for key, is_appeal in stored["overruled"])
-            gain = Gain(**stored["gain"] | {"withheld": tuple(stored["gain"]["withheld"]), "remembered": True})
-            return Decision(Replay(doubts), gain, stored["result"])
-        except (TypeError, KeyError, ValueError):  # there is none, or it is damaged
+        if stored is None:
             return None
+        doubts = frozenset(Doubt(RewriteKey(*key), is_appeal) for key, is_appeal in stored["overruled"])
+        gain = Gain(**stored["gain"] | {"withheld": tuple(stored["gain"]["withheld"]), "remembered": True})
+        return Decision(Replay(doubts), gain, stored["result"])
 
     def keep(self, decision: Decision) -> None:
         overruled = sorted((dataclasses.astuple(key), is_appeal) for key, is_appeal in decision.replay.overruled)

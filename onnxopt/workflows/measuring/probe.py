@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +19,7 @@ from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.storage.cache import Memo
 from onnxopt.workflows.session import Workspace
 
-_FOLDER = "rates-v1"
+_FOLDER = "rates-v2"
 _SECONDS = 1.5
 _CREDIBLE = 5  # the factor by which a rate may differ from the stored one
 _LINKS = 8  # in a chain, so that its ends count for little
@@ -85,9 +84,9 @@ _CHAINS = {
 def host_rates(workspace: Workspace) -> Processor:
     """The stored ones of its kind, if the probe cannot run."""
     kind = host_processor()
-    stored, memo = PROCESSORS[kind], Memo(_FOLDER, machine_identity(), kind)
-    with contextlib.suppress(TypeError):  # there is none, or it is damaged
-        return _credible(Processor(**memo.read()), stored)
+    stored, memo = PROCESSORS[kind], Memo(_FOLDER, machine_identity(), kind, Processor._fields)
+    if remembered := memo.read():
+        return _credible(Processor(**remembered), stored)
     workspace.say("Timing this processor")
     folder = workspace.new_folder()
     feeds = [chain.write(folder / name) for name, chain in _CHAINS.items()]

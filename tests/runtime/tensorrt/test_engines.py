@@ -1,3 +1,4 @@
+import json
 import os
 
 import numpy as np
@@ -72,6 +73,15 @@ def test_a_damaged_entry_is_built_again(tmp_path, builds, suffix, content):
     next(cache.folder().glob(f"*.{suffix}")).write_bytes(content)
     engines.build_engine(path, PROFILE, EngineOptions(), tmp_path / "out")
     assert (tmp_path / "out").read_bytes() == b"engine 2"
+
+
+@pytest.mark.parametrize("field", ["layers", "warnings", "output_shapes"])
+def test_an_entry_of_the_wrong_types_is_built_again(tmp_path, builds, field):
+    path = saved(tmp_path, DENSE)
+    engines.build_engine(path, PROFILE, EngineOptions())
+    (entry,) = cache.folder().glob("*.json")
+    entry.write_text(json.dumps(json.loads(entry.read_text()) | {field: [7]}))
+    assert not engines.build_engine(path, PROFILE, EngineOptions()).cached
 
 
 def test_an_unwritable_cache_does_not_stop_a_build(tmp_path, builds):
