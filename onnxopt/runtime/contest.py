@@ -8,9 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from onnxopt.errors import BackendUnavailableError
+from onnxopt.errors import OnnxoptError
 from onnxopt.runtime.isolation import Child, Progress, notify
-from onnxopt.runtime.runner import Feed, LayerTime, Outputs, RunError, Runner
+from onnxopt.runtime.runner import Feed, LayerTime, Outputs, Runner
 from onnxopt.runtime.timing import SESSIONS, Latency, Schedule, Turn, summarize, take_turns
 
 Loader: TypeAlias = Callable[[], Runner]
@@ -65,7 +65,7 @@ def guarded_contest(
     def attempt(some: Sequence[Loader]) -> list[Entry] | str:
         try:
             return child.call(contest, some, feed, schedule, progress=progress)
-        except (RunError, BackendUnavailableError) as error:
+        except OnnxoptError as error:
             child.close()
             return str(error)
 

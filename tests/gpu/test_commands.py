@@ -21,6 +21,21 @@ def ending_in(op):
     return DENSE.replace("Relu", op)
 
 
+def test_an_input_that_is_also_an_output_runs_on_every_backend(simulate, tmp_path):
+    simulate()
+    model = saved(tmp_path, "g (float[N,3] x) => (float[N,3] y, float[N,3] x) { y = Neg (x) }")
+    assert [row.agrees for row in onnxopt.bench(model, seconds=0).rows] == [True] * 6
+    engine = onnxopt.build(model, tmp_path / "model.engine").engine
+    assert [row.agrees for row in onnxopt.bench([model, engine], backends=["tensorrt"], seconds=0).rows] == [True] * 2
+
+
+def test_a_backend_that_cannot_use_its_files_costs_only_its_rows(simulate, tmp_path):
+    simulate()
+    rows = onnxopt.bench(saved(tmp_path, DENSE), seconds=0, runtime_cache=tmp_path).rows
+    assert [bool(row.latency) for row in rows] == [True] * 4 + [False] * 2
+    assert "Cannot read the runtime cache" in rows[-1].problem
+
+
 def test_bench_compares_compute_time_on_both_backends(simulate, tmp_path):
     machine = simulate()
     result = onnxopt.bench(

@@ -6,8 +6,9 @@ import onnxopt
 from onnxopt.report.bench import render
 from onnxopt.runtime import contest
 from onnxopt.runtime.gpu.driver import find_gpu
-from tests.examples import AFFINE, MODELS, cli, write
+from tests.examples import AFFINE, MODELS, cli, normal, write
 from tests.runtime import faults
+from tests.tensorrt_support import needs_rtx
 
 QUICK = {"backends": ["ort-cpu"], "seconds": 0}
 without_gpu = pytest.mark.skipif(not isinstance(find_gpu(), str), reason="there is a GPU")
@@ -25,6 +26,21 @@ def test_one_model_meets_its_optimized_form_at_each_size_of_a_sweep(tmp_path):
     )
     assert rows[0]["speedup"] is None and rows[1]["speedup"]["low"] <= rows[1]["speedup"]["high"]
     assert report["threads"] == 2 and report["environment"]["onnxruntime"]
+
+
+@needs_rtx
+def test_an_input_that_is_also_an_output_is_timed_and_built(tmp_path):
+    path = write(tmp_path / "m.onnx", "g (float[n,3] x) => (float[n,3] y, float[n,3] x) { y = Neg (x) }")
+    rows = {row.backend: row for row in onnxopt.bench(path, seconds=0, target="tensorrt").rows}
+    assert rows["ort-cpu"].agrees and rows["tensorrt"].kernels
+
+
+@needs_rtx
+def test_an_input_that_tensorrt_has_no_example_of_costs_only_its_rows(tmp_path):
+    path = write(tmp_path / "m.onnx", "g (float[6] x, int64[1,2] s) => (float[?,?] y) <int64[1] axis = {0}> {"
+                 "shape = Squeeze (s, axis) y = Reshape (x, shape) }")  # fmt: skip
+    rows = onnxopt.bench([path, path], inputs={"x": normal(6), "s": [[2, 3]]}, seconds=0).rows
+    assert rows[0].latency and "needs an example of the input 's'" in rows[-1].problem
 
 
 def test_several_models_are_compared_with_the_first(tmp_path):

@@ -15,7 +15,7 @@ from onnxopt.runtime.isolation import notify
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.tensorrt.edition import Edition
 from onnxopt.runtime.tensorrt.log import gist, monitor, recorder
-from onnxopt.runtime.tensorrt.options import HARDWARE_LEVELS, EngineOptions, Profile
+from onnxopt.runtime.tensorrt.options import HARDWARE_LEVELS, EngineOptions, Profile, name_in_model
 from onnxopt.runtime.tensorrt.plugins import load_plugins
 from onnxopt.runtime.tensorrt.timing_cache import TimingCache
 
@@ -164,16 +164,25 @@ def _parse(parser: Any, model: Path) -> None:
     raise error
 
 
+def _outputs(network: Any) -> dict[str, Any]:
+    return {tensor.name: tensor for tensor in map(network.get_output, range(network.num_outputs))}
+
+
+def _inputs(network: Any) -> dict[str, Any]:
+    """By their names in the model."""
+    outputs = _outputs(network)
+    return {name_in_model(tensor.name, outputs): tensor for tensor in map(network.get_input, range(network.num_inputs))}
+
+
 def _add_profile(builder: Any, network: Any, config: Any, wanted: Profile) -> None:
     profile = builder.create_optimization_profile()
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        name = tensor.name
+    for name, tensor in _inputs(network).items():
         if name not in wanted.shapes or (tensor.is_shape_tensor and name not in wanted.values):
             raise InputError(f"TensorRT needs an example of the input {name!r}. Give one with --inputs.")
         try:
             if tensor.is_shape_tensor:
-                profile.set_shape_input(name, *map(list, wanted.values[name]))
-            profile.set_shape(name, *wanted.shapes[name])
+                profile.set_shape_input(tensor.name, *map(list, wanted.values[name]))
+            profile.set_shape(tensor.name, *wanted.shapes[name])
         except (RuntimeError, TypeError, ValueError) as error:
             raise BuildError(f"TensorRT does not accept the sizes of the input {name!r}: {gist(str(error))}") from error
     config.add_optimization_profile(profile)
@@ -197,9 +206,9 @@ def _has_branches(network: Any) -> bool:
 
 
 def _output_shapes(network: Any, example: Shapes) -> Shapes | None:
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        tensor.shape = tuple(example[tensor.name])
+    for name, tensor in _inputs(network).items():
+        tensor.shape = tuple(example[name])
     try:
-        return {tensor.name: list(tensor.shape) for tensor in map(network.get_output, range(network.num_outputs))}
+        return {name: list(tensor.shape) for name, tensor in _outputs(network).items()}
     except (RuntimeError, ValueError):
         return None

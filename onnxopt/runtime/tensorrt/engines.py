@@ -17,7 +17,7 @@ from onnxopt.runtime.tensorrt import builder, cache
 from onnxopt.runtime.tensorrt.builder import Order, Shapes, Variant
 from onnxopt.runtime.tensorrt.edition import TURING, Edition, find_edition
 from onnxopt.runtime.tensorrt.kernels import Listing, read_layers
-from onnxopt.runtime.tensorrt.options import EngineOptions, Profile
+from onnxopt.runtime.tensorrt.options import RENAMED_INPUT, EngineOptions, Profile
 
 DEFAULT_CAPABILITY = 89
 _NO_EFFECT = ("plugins", "timing_cache", "cache", "timeout_s", "device", "log", "compute_capability", "detailed")
@@ -108,6 +108,7 @@ def build_engine(
                 cache.store(key, file, built)
         if destination:
             cache.copy(file, destination)
+        input_names = {prefix + name for name in profiles[0].shapes for prefix in ("", RENAMED_INPUT)}
         return Engine(
             edition=edition,
             capability=capability,
@@ -115,7 +116,7 @@ def build_engine(
             size=file.stat().st_size,
             seconds=time.perf_counter() - start,
             cached=bool(hit),
-            listing=read_layers(built.layers, profiles[0].shapes),
+            listing=read_layers(built.layers, input_names),
             warnings=built.warnings,
             output_shapes=built.output_shapes,
         )

@@ -16,7 +16,7 @@ from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.tensorrt.edition import require_gpu
 from onnxopt.runtime.tensorrt.log import recorder
-from onnxopt.runtime.tensorrt.options import EngineOptions, Profile, Span
+from onnxopt.runtime.tensorrt.options import EngineOptions, Profile, Span, name_in_model
 from onnxopt.runtime.tensorrt.plugins import load_plugins
 from onnxopt.storage.files import atomic_write
 
@@ -69,8 +69,10 @@ class LoadedEngine:
         if engine is None:
             raise RunError(f"{self.edition} cannot load the engine: {self.logger.cause()}")
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        self.inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
-        self.outputs = [name for name in names if name not in self.inputs]
+        inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
+        self.outputs = [name for name in names if name not in inputs]
+        self.inputs = {name_in_model(name, self.outputs): name for name in inputs}
+        """For each input of the model, the engine's name for it."""
         self.on_host = [name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST]
         self.dtypes = {name: self._dtype(name) for name in names}
         self.profiles = [self._profile(index) for index in range(engine.num_optimization_profiles)]
@@ -99,8 +101,8 @@ class LoadedEngine:
 
     def _profile(self, index: int) -> Profile:
         engine = self._engine
-        shapes = {name: engine.get_tensor_profile_shape(name, index) for name in self.inputs}
-        values = {name: self._profile_values(name, index) for name in self.inputs if name in self.on_host}
+        shapes = {name: engine.get_tensor_profile_shape(own, index) for name, own in self.inputs.items()}
+        values = {name: self._profile_values(own, index) for name, own in self.inputs.items() if own in self.on_host}
         return Profile(*({name: Span._make(map(tuple, ends)) for name, ends in of.items()} for of in (shapes, values)))
 
     def _profile_values(self, name: str, index: int) -> Any:
@@ -181,10 +183,10 @@ def read_interface(file: EngineFile, options: EngineOptions, profile: int) -> En
     driver.activate(options.device)
     engine = LoadedEngine(file, options)
     chosen, inputs = engine.require_profile(profile), []
-    for name in engine.inputs:
+    for name, own in engine.inputs.items():
         ends = [end for each in engine.profiles for end in each.shapes[name]]
         axes = enumerate(zip(*ends, strict=True))
         shape = tuple(sizes[0] if len(set(sizes)) == 1 else f"{name}[{axis}]" for axis, sizes in axes)
         example = np.array(chosen.values[name].opt) if name in chosen.values else None
-        inputs.append(InputSpec(name, engine.dtypes[name], shape, example=example))
+        inputs.append(InputSpec(name, engine.dtypes[own], shape, example=example))
     return EngineInterface(inputs, {name: span.opt for name, span in chosen.shapes.items()})

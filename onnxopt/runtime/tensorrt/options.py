@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,14 @@ from typing import NamedTuple
 from onnxopt.errors import InputError
 
 HARDWARE_LEVELS = {"ampere+": "AMPERE_PLUS", "same-capability": "SAME_COMPUTE_CAPABILITY"}
+RENAMED_INPUT = "__"
+"""What TensorRT's parser puts before the name of an input that is also an output."""
+
+
+def name_in_model(name: str, outputs: Collection[str]) -> str:
+    """The model's name for an input of a network or an engine that has these outputs."""
+    plain = name.removeprefix(RENAMED_INPUT)
+    return plain if plain in outputs else name
 
 
 class Span(NamedTuple):

@@ -12,7 +12,7 @@ import numpy as np
 from onnxopt.runtime.gpu.driver import checked
 from onnxopt.runtime.gpu.runner import Stage
 from onnxopt.runtime.gpu.stream import CudaGraph, Stopwatch
-from onnxopt.runtime.gpu.values import Lane
+from onnxopt.runtime.gpu.values import Lane, Slot
 from onnxopt.runtime.runner import LayerTime, RunError, costliest_first
 from onnxopt.runtime.tensorrt.loading import LoadedEngine
 
@@ -33,8 +33,9 @@ class EngineStage(Stage):
 
     def enqueue(self) -> None:
         engine = self._engine
-        inputs = {name: self._lane.input(name, engine.dtypes[name]) for name in engine.inputs}
-        values = {name: inputs[name].read().reshape(-1).tolist() for name in engine.on_host if name in inputs}
+        inputs = {name: self._lane.input(name, engine.dtypes[own]) for name, own in engine.inputs.items()}
+        on_host = [name for name, own in engine.inputs.items() if own in engine.on_host]
+        values = {name: inputs[name].read().reshape(-1).tolist() for name in on_host}
         addresses = {name: s.read().ctypes.data if name in values else s.device_address() for name, s in inputs.items()}
         shapes = {name: slot.shape for name, slot in inputs.items()}
         if (shapes, values, addresses) != self._bound_for:
@@ -57,8 +58,9 @@ class EngineStage(Stage):
         if profile != context.active_optimization_profile:
             self._require(context.set_optimization_profile_async(profile, int(stream.handle)), "select its profile")
         for name, shape in shapes.items():
-            self._require(context.set_input_shape(name, shape), f"take the shape of {name!r}")
-            self._require(context.set_tensor_address(name, addresses[name]), f"take the input {name!r}")
+            own = self._engine.inputs[name]
+            self._require(context.set_input_shape(own, shape), f"take the shape of {name!r}")
+            self._require(context.set_tensor_address(own, addresses[name]), f"take the input {name!r}")
         try:
             context.infer_shapes()
         except RuntimeError:
@@ -73,9 +75,13 @@ class EngineStage(Stage):
     def _expect_outputs(self) -> dict[str, int]:
         engine = self._engine
         return {
-            name: self._lane.output(name).expect(engine.dtypes[name], shape, on_host=name in engine.on_host)
+            name: self._slot_of(name).expect(engine.dtypes[name], shape, on_host=name in engine.on_host)
             for name, shape in self._shapes.items()
         }
+
+    def _slot_of(self, output: str) -> Slot:
+        """An input that is also an output stays as it is, since the engine may not write over what it reads."""
+        return self._lane.output(f"{output} (copy)" if output in self._engine.inputs else output)
 
     def _prepare(self) -> None:
         """The first run at new shapes does work that no graph can hold: it allocates, and RTX compiles its kernels."""

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from onnxopt.errors import BackendUnavailableError
+from onnxopt.errors import OnnxoptError
 from onnxopt.runtime.comparison import Precision, Tolerance, coarsest, compare_outputs, widened
 from onnxopt.runtime.contest import Entry, Loader, guarded_contest, layer_times
 from onnxopt.runtime.loaders import Settings
 from onnxopt.runtime.recording import Case
-from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.runner import Feed
 from onnxopt.runtime.tensorrt.loading import EngineFile
 from onnxopt.runtime.tensorrt.options import Profile
 from onnxopt.runtime.timing import Schedule, speedup
@@ -62,7 +62,11 @@ class Timekeeper:
         if isinstance(contender.model, EngineFile):
             return TENSORRT.saved(contender.model, self.settings)
         folder = None if venue.problem else self.workspace.new_folder()
-        return venue.backend.prepare(contender.model, Staging(self.settings, profile, folder, self.workspace.progress))
+        staging = Staging(self.settings, profile, folder, self.workspace.progress)
+        try:
+            return venue.backend.prepare(contender.model, staging)
+        except OnnxoptError as error:
+            return Prepared(problem=str(error))
 
     def _time(self, prepared: Sequence[Prepared], venue: Venue, feed: Feed) -> list[Entry]:
         if venue.problem:
@@ -99,7 +103,7 @@ class Timekeeper:
         try:
             with backend.child(profiling=True) as child:
                 times = child.call(layer_times, loader, feed)
-        except (RunError, BackendUnavailableError) as error:
+        except OnnxoptError as error:
             self.workspace.warnings.append(f"{row.model} on {row.backend}: its layers were not timed: {error}")
             return ()
         return tuple(Layer(layer.name, layer.operator, 1e3 * layer.seconds) for layer in times[:_MAX_LAYERS])

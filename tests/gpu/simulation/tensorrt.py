@@ -94,11 +94,19 @@ class INetworkDefinition:
         return self._inputs[index]
 
     def get_output(self, index):
-        program = self._program
-        name = list(program.outputs)[index]
-        shape = program.output_shapes({x.name: x.shape for x in self._inputs})[name]
-        is_faulty = any(self._faults.get(op) == "wrong shape" for op in program.ops)
-        return SimpleNamespace(name=name, shape=shape[::-1] if is_faulty else shape)
+        return ITensor(self, list(self._program.outputs)[index])
+
+
+class ITensor:
+    def __init__(self, network, name):
+        self._network, self.name = network, name
+
+    @property
+    def shape(self):
+        network = self._network
+        shape = network._program.output_shapes({x.name: x.shape for x in network._inputs})[self.name]
+        is_faulty = any(network._faults.get(op) == "wrong shape" for op in network._program.ops)
+        return shape[::-1] if is_faulty else shape
 
 
 class OnnxParser:
@@ -108,7 +116,12 @@ class OnnxParser:
         self._network = network
 
     def parse_from_file(self, model):
-        self._network._program = program = Program(onnx.load(model).SerializeToString())
+        proto = onnx.load(model)
+        outputs = {y.name for y in proto.graph.output}
+        for x in (x for x in proto.graph.input if x.name in outputs):  # the real parser renames such an input too
+            proto.graph.node.insert(0, onnx.helper.make_node("Identity", [f"__{x.name}"], [x.name]))
+            x.name = f"__{x.name}"
+        self._network._program = program = Program(proto.SerializeToString())
         self._network._inputs = [
             SimpleNamespace(name=name, is_shape_tensor=name in program.shape_tensors) for name in program.inputs
         ]
