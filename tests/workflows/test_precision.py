@@ -68,7 +68,10 @@ def test_the_interface_converts_on_request():
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_the_simulation_rounds_after_every_node(precision):
     text = "g (float[3] x) => (float[3] y) <float k = {1000}> { a = Add(x, k) b = Sub(a, k) y = Add(b, x) }"
-    model, _ = static(text, precision, simulated=True)
+    Shapes(editable := from_proto(parse(text)))
+    recast.convert(editable, set(editable.graph.nodes), {}, FORMATS[precision], interface=False)
+    recast.simulate(editable, FORMATS[precision])
+    model = to_proto(editable)
     x = np.array([0.1, 0.7, 3.3], "f")
     low = onnx.helper.tensor_dtype_to_np_dtype(FORMATS[precision].dtype)
     k = np.array(1000, low)

@@ -9,18 +9,19 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.analysis.bodies import body_of, parts_of
+from onnxopt.analysis.bodies import parts_of
 from onnxopt.graph import Model, Node, Tensor, Value
 from onnxopt.ops.axes.description import is_block_quantized
 from onnxopt.passes.invariants.loading import would_crash_in_fp16
 from onnxopt.passes.precision.formats import Format
-from onnxopt.passes.precision.recast import FLOAT, READS_ANY_TYPE, Edge, data_slots, gaps_opened
-from onnxopt.passes.precision.structure import HEAVY, POSITIONS, integer_arithmetic, moves, protected
+from onnxopt.passes.precision.growth import GROWS
+from onnxopt.passes.precision.masks import MAKES_MASKS, only_softmaxed, run_time_masks
+from onnxopt.passes.precision.paths import HEAVY, moves, settled_values
+from onnxopt.passes.precision.recast import FLOAT, READS_ANY_TYPE, Edge, Mask, data_slots, gaps_opened
+from onnxopt.passes.precision.structure import POSITIONS, integer_arithmetic, protected
 
 Range = tuple[float, float]
 
-_MASKING = ("Add", "Where")  # like the moves: a huge negative operand gives a huge negative result, or none
-_MAKES_MASKS = (*_MASKING, "Div", "Max", "Min", "Mul", "Neg", "ScatterND", "Sub")
 _HEAVY_CONSTANT = 1 << 14  # elements
 _QUANTIZED = "it belongs to a quantized group"
 _EIGHT_BITS = (TensorProto.INT8, TensorProto.UINT8)
@@ -39,7 +40,7 @@ class Policy:
     """The nodes that may compute in 16 bits, in order."""
     kept: Mapping[Node, str]
     """Those that may not, with the reason. Arithmetic on shapes, integers and constants stays unlisted."""
-    masks: frozenset[Edge]
+    masks: Mapping[Edge, Mask]
     """Operands whose huge negative elements only ever give Softmax a zero."""
     position_inputs: tuple[str, ...]
     """The fp32 inputs that nodes are kept in fp32 for, because they may hold positions."""
@@ -55,10 +56,6 @@ def _floats(node: Node) -> list[Value]:
     return [*(node.inputs[slot] for slot in data_slots(node)), *(v for v in node.outputs if v.dtype == FLOAT)]
 
 
-def _is_read_only_by(edges: set[Edge], value: Value) -> bool:
-    return all(use in edges or use[0].op in ("Shape", "Size") for use in value.uses)
-
-
 def _unpacks_weights(node: Node) -> bool:
     """A product reads weights that are quantized in blocks only if no Cast comes between, so they take its type."""
     return any(map(is_block_quantized, node.outputs))
@@ -71,41 +68,17 @@ def _quantizes_within(node: Node) -> bool:
     return bool(parts) and (is_fed_integers or any(part.op in _QUANTIZING for part in parts))
 
 
-def _only_softmaxed(order: list[Node]) -> set[Edge]:
-    """The operands that reach nothing but Softmax, and that by additions and moves alone."""
-    edges: set[Edge] = set()
-    for node in reversed(order):
-        if node.op == "Attention":
-            edges.add((node, 3))
-        elif body := body_of(node):
-            inner = _only_softmaxed(list(body.sorted()))
-            edges.update((node, slot) for slot in data_slots(node) if _is_read_only_by(inner, body.inputs[slot]))
-        elif node.op == "Softmax" or (
-            (moves(node) or node.op in _MASKING)
-            and all(_is_read_only_by(edges, value) for value in node.outputs)
-            and all(value.dtype == FLOAT for value in node.outputs)
-        ):
-            edges.update((node, slot) for slot in data_slots(node))
-    return edges
-
-
-def _settled(order: list[Node]) -> set[Value]:
-    """What follows from shapes and constants alone."""
-    settled: set[Value] = set()
-    for node in order:
-        if node.op in ("Shape", "Size") or all(value.const or value in settled for value in node.operands() if value):
-            settled.update(node.outputs)
-    return settled
-
-
 class _Assessor:
     """Looks at the nodes in order, and learns from each what its results are like."""
 
     def __init__(self, model: Model, to: Format, ranges: Mapping[Value, Range]) -> None:
         self.order, self.opset, self.to, self.ranges = list(model.graph.walk()), model.opset, to, dict(ranges)
-        self.softmaxed = _only_softmaxed(self.order)
-        self.settled = _settled(self.order)
+        self.softmaxed = only_softmaxed(self.order)
+        self.settled = settled_values(self.order)
         self.protected = protected(self.order)
+        if to.dtype == TensorProto.BFLOAT16:  # it has the range of fp32
+            self.protected = {node: reason for node, reason in self.protected.items() if reason != GROWS}
+        self.masks = run_time_masks(self.order, self.settled, self.softmaxed)
         self.huge: set[Value] = set()
         """What a huge constant can make huge, whether or not it did on the example inputs."""
 
@@ -120,13 +93,15 @@ class _Assessor:
 
     def is_mask(self, node: Node, slot: int) -> bool:
         value = node.inputs[slot]
+        if (node, slot) in self.masks.levelled:
+            return True
         return (node, slot) in self.softmaxed and self.is_huge(value) and self.range(value)[1] <= self.to.ceiling
 
     def learn(self, node: Node) -> None:
         if node.op == "ConstantOfShape" and (fill := node.attrs.get("value")) and fill.dtype == FLOAT:
             self.ranges[node.output] = _finite_range(fill)
         operands = (node.inputs[slot] for slot in data_slots(node))
-        if (moves(node) or node.op in _MAKES_MASKS) and any(
+        if (moves(node) or node.op in MAKES_MASKS) and any(
             v in self.huge or ((v.const or v in self.settled) and self.range(v)[0] < -self.to.ceiling) for v in operands
         ):
             self.huge.update(node.outputs)
@@ -145,6 +120,8 @@ class _Assessor:
             return "in fp16 it would crash ONNX Runtime as it loads the model"
         if node in self.protected:
             return self.protected[node]
+        if node in self.masks.stacked:
+            return "it applies masks that may hide a whole row, whose scores 16 bits would round in another way"
         masks = {node.inputs[slot] for slot in data_slots(node) if self.is_mask(node, slot)}
         for value in _floats(node):
             low, high = self.range(value)
@@ -176,9 +153,10 @@ def assess(model: Model, to: Format, ranges: Mapping[Value, Range], held: Mappin
             kept[node] = "the type of one of its values is unknown"
         elif reason := held.get(node) or assessor.objection(node):
             kept[node] = reason
-        elif node not in on_integers:
+        elif node not in on_integers and node not in assessor.masks.makers:
             candidates.append(node)
-    masks = frozenset((node, slot) for node in candidates for slot in data_slots(node) if assessor.is_mask(node, slot))
+    edges = [(node, slot) for node in candidates for slot in data_slots(node) if assessor.is_mask(node, slot)]
+    masks = {edge: assessor.masks.levelled.get(edge, Mask.RAISED) for edge in edges}
     positions = (v for v in model.graph.inputs if any(kept.get(reader) == POSITIONS for reader in v.consumers))
     return Policy(tuple(candidates), kept, masks, tuple(v.name or "" for v in positions if v.dtype == FLOAT))
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Container, Iterator, Sequence
+import enum
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +15,26 @@ from onnx import TensorProto, helper
 from onnxopt.analysis.availability import Runtime, gaps
 from onnxopt.analysis.bodies import parts_of
 from onnxopt.graph import Builder, Graph, Model, Node, Tensor, Value, schema
+from onnxopt.ops import Family, operator
 from onnxopt.passes.precision.formats import Format
 
 FLOAT = TensorProto.FLOAT
 READS_ANY_TYPE = ("Cast", "Shape", "Size")
 _COORDINATES = {("Resize", 1), ("Resize", 2), ("Upsample", 1)}  # they stay fp32 whatever the data's type
 Edge = tuple[Node, int]
+SWALLOWING = 2.0**26  # in fp32, a sum with a number of this size has lost an ordinary score
+_LEAST_SHARED = 1 << 10  # elements, from which a second copy of a weight costs more than a Cast
+
+
+class Mask(enum.Enum):
+    """What is done to a mask before it is rounded. See `masks.py`."""
+
+    RAISED = enum.auto()
+    """Its huge negative numbers become ones that fit."""
+    LEVELLED = enum.auto()
+    """The greatest number of each row is subtracted first."""
+    SWALLOWING = enum.auto()
+    """It is levelled, and the scores become 0 in the rows where it would have swallowed them."""
 
 
 def data_slots(node: Node, dtype: int = FLOAT) -> list[int]:
@@ -67,15 +83,20 @@ class _Recaster:
 
     def __init__(self, model: Model, source: int, target: int) -> None:
         self.model, self.source, self.target = model, source, target
-        self.homes = {value: graph for graph in _graphs(model) for value in graph.inputs}
+        self.homes = {value: graph for graph in _graphs(model) for value in (*graph.inputs, *graph.initializers)}
         self.twins: dict[tuple[Value, float | None], Value] = {}
+        self.levelled: dict[Value, tuple[Value, Value]] = {}
 
-    def _beside(self, value: Value, op: str, dtype: int, **attrs: Any) -> Value:
+    def _beside(self, value: Value, op: str, dtype: int, *others: Value, **attrs: Any) -> Value:
+        """op(value, *others), which stands next to the value's definition and is given the value's shape."""
         graph = value.producer.graph if value.producer else self.homes.get(value, self.model.graph)
-        node = Builder(graph, self.model.opset).node(op, [value], 1, attrs)
+        node = Builder(graph, self.model.opset).node(op, [value, *others], 1, attrs)
         node.place = value.producer.place if value.producer else -1
         node.output.type = value.type._replace(dtype=dtype)
         return node.output
+
+    def _number(self, number: float) -> Value:
+        return Value(const=Tensor.of(np.array(number, np.float32)))
 
     def cast(self, value: Value, dtype: int) -> Value:
         return self._beside(value, "Cast", dtype, to=dtype)
@@ -86,10 +107,48 @@ class _Recaster:
             if value.const and self.source == FLOAT:
                 twin = Value(value.name, self._rounded(value.const, floor))
                 twin.type = value.type._replace(dtype=self.target)
+            elif self.source == FLOAT and (move := _moved_constant(value)):
+                twin = self._beside(
+                    self.twin(move.inputs[0], floor), move.op, self.target, *move.inputs[1:], **move.attrs
+                )
+                twin.type = value.type._replace(dtype=self.target)
             else:
-                twin = self.cast(value if floor is None else self._beside(value, "Clip", FLOAT, min=floor), self.target)
+                twin = self.cast(value if floor is None else self._raised(value, value, floor), self.target)
             self.twins[value, floor] = twin
         return self.twins[value, floor]
+
+    def _raised(self, mask: Value, shifted: Value, floor: float) -> Value:
+        """max(shifted, floor), but -inf where the mask is. A row of those gives NaN, which a model may test for."""
+        raised = self._beside(shifted, "Clip", FLOAT, min=floor)
+        if self.model.opset < 9:
+            return raised
+        is_finite = self._beside(mask, "Greater", TensorProto.BOOL, self._number(-math.inf))
+        return self._beside(is_finite, "Where", FLOAT, raised, mask)
+
+    def level(self, mask: Value, floor: float) -> tuple[Value, Value]:
+        """A mask less the greatest number of each row, and a factor that is 0 where that number swallows the scores."""
+        if mask not in self.levelled:
+            top = self._beside(mask, "ReduceMax", FLOAT, axes=[-1])
+            top.type = top.type._replace(shape=(*mask.shape[:-1], 1))
+            raised = self._raised(mask, self._beside(mask, "Sub", FLOAT, top), floor)
+            is_alive = self._beside(top, "Greater", TensorProto.BOOL, self._number(-SWALLOWING))
+            self.levelled[mask] = self.cast(raised, self.target), self.cast(is_alive, self.target)
+        return self.levelled[mask]
+
+    def _operands(self, node: Node, masks: Mapping[int, Mask], floor: float) -> list[Value]:
+        operands = list(node.inputs)
+        for slot in () if node.op == "Cast" else data_slots(node, self.source):
+            if masks.get(slot) in (Mask.LEVELLED, Mask.SWALLOWING):
+                operands[slot] = self.level(node.inputs[slot], floor)[0]
+            else:
+                operands[slot] = self.twin(node.inputs[slot], floor if slot in masks else None)
+        for slot in (slot for slot, mask in masks.items() if mask is Mask.SWALLOWING):
+            scores = 1 - slot if node.op == "Add" else 0  # an Attention's scores are 0 where its queries are
+            factors = [operands[scores], self.level(node.inputs[slot], floor)[1]]
+            product = Builder(node.graph, self.model.opset).node("Mul", factors, 1, {})
+            product.place, product.output.type = node.place, operands[scores].type
+            operands[scores] = product.output
+        return operands
 
     def _rounded(self, tensor: Tensor, floor: float | None = None) -> Tensor:
         raised = np.asarray if floor is None else lambda x: np.where(np.isinf(x), x, np.maximum(x, floor))
@@ -105,11 +164,9 @@ class _Recaster:
                 self.model.graph.set_input(reader, slot, new if reader.op in direct else back)
         return back
 
-    def node(self, node: Node, floors: dict[int, float]) -> list[tuple[Value, Value]]:
+    def node(self, node: Node, masks: Mapping[int, Mask] = {}, floor: float = 0) -> list[tuple[Value, Value]]:
         """Replace a node. Returns each result, cast back, with the result itself."""
-        inputs, attrs = list(node.inputs), dict(node.attrs)
-        for slot in () if node.op == "Cast" else data_slots(node, self.source):
-            inputs[slot] = self.twin(inputs[slot], floors.get(slot))
+        inputs, attrs = self._operands(node, masks, floor), dict(node.attrs)
         attrs |= {key: self.target for key in ("to", "dtype", "output_dtype") if attrs.get(key) == self.source}
         if node.op == "ConstantOfShape":
             attrs["value"] = self._rounded(attrs.get("value") or Tensor.of(np.zeros(1, np.float32)))
@@ -127,19 +184,36 @@ class _Recaster:
         return pairs
 
     def sweep(self) -> None:
-        """Drop the casts and the constants that nothing reads any more."""
-        for value, _ in self.twins:
-            if not value.uses and (node := value.made_by("Cast", "Constant")) and node.alive:
+        """Drop what nothing reads any more. A weight that both types read is stored in fp32 alone, and cast."""
+        for _, alive in self.levelled.values():
+            if not alive.uses and (cast := alive.producer) and (comparison := cast.inputs[0].producer):
+                cast.graph.remove(cast)
+                comparison.graph.remove(comparison)
+        for value, _ in reversed(self.twins):
+            if not value.uses and (node := value.made_by("Cast", "Constant") or _moved_constant(value)) and node.alive:
                 node.graph.remove(node)
+        for (value, floor), twin in self.twins.items():
+            if floor is None and value.uses and twin.uses and twin.const and twin.const.size >= _LEAST_SHARED:
+                self.model.graph.replace(twin, self.cast(value, self.target))
         for graph in _graphs(self.model):
             kept = (v for v in graph.initializers if v.uses or not v.const or v.dtype != self.source)
             graph.initializers = dict.fromkeys(kept)
 
 
-def convert(model: Model, low: Container[Node], masks: Container[Edge], to: Format, *, interface: bool) -> None:
+def _moved_constant(value: Value) -> Node | None:
+    """The node that makes a value by moving a constant's elements, which it can as well do after they are rounded."""
+    node = value.producer
+    if not node or not (operator(node).family is Family.SHUFFLE or node.op in ("Gather", "Identity", "Slice")):
+        return None
+    data, *parameters = node.inputs
+    is_fixed = all(each.const for each in parameters if each)
+    return node if is_fixed and (data.const or _moved_constant(data)) else None
+
+
+def convert(model: Model, low: Container[Node], masks: Mapping[Edge, Mask], to: Format, *, interface: bool) -> None:
     """Let the `low` nodes compute in a 16-bit type, with one cast for each value that crosses the border.
 
-    The operands in `masks` are raised to the format's mask value. With `interface`, the fp32 inputs and outputs are
+    The operands in `masks` are made to fit first. With `interface`, the fp32 inputs and outputs are
     rounded too, by casts that `expose` then removes. The model's types must have been inferred.
     """
     caster, main = _Recaster(model, FLOAT, to.dtype), model.graph
@@ -148,8 +222,8 @@ def convert(model: Model, low: Container[Node], masks: Container[Edge], to: Form
         rounded = caster.cast(value, to.dtype)
         caster.twins[caster.restore(value, rounded), None] = rounded
     for node in nodes:
-        floors = {slot: to.mask for slot in range(len(node.inputs)) if (node, slot) in masks}
-        for back, result in caster.node(node, floors):
+        own_masks = {slot: masks[node, slot] for slot in range(len(node.inputs)) if (node, slot) in masks}
+        for back, result in caster.node(node, own_masks, to.mask):
             caster.twins[back, None] = caster.twins[back, to.mask] = result
     for slot, value in enumerate(main.outputs if interface else ()):
         if value.dtype == FLOAT:
@@ -165,7 +239,7 @@ def simulate(model: Model, of: Format) -> None:
         values = (*node.inputs, *node.outputs)
         is_low = any(v.dtype == of.dtype for v in values) and not any(v.type.container for v in values)
         if is_low and not exempt and not gaps_opened(node, of.dtype, FLOAT, model.opset):
-            caster.node(node, {})
+            caster.node(node)
 
 
 def _float_inputs(model: Model) -> list[Value]:

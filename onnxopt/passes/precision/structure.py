@@ -10,25 +10,35 @@ Generated inputs are never silent, and never reach position 4,000, so no measure
 Keeping one node is not enough, since the cast after it does the same harm. So each protection is a *path*: from a
 source that makes a fragile value, through the nodes that carry it along, to the operand that depends on it. The first
 example's path starts at the Add and ends at the Div's divisor. A contraction with learned weights carries nothing,
-which keeps the paths short and the heavy work in 16 bits.
+which keeps the paths short and the heavy work in 16 bits. Sums of any length and values with a large mean have modules
+of their own, `growth` and `centring`.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
-
-import numpy as np
-from onnx import TensorProto
+from collections.abc import Collection, Iterator, Sequence
 
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
-from onnxopt.graph.types import FLOATS, bits
-from onnxopt.ops import Family, einsum_equation, operator, reduced_axes
+from onnxopt.graph.types import FLOATS
+from onnxopt.ops import Family, operator, reduced_axes
+from onnxopt.passes.precision.centring import centring
+from onnxopt.passes.precision.growth import growth
+from onnxopt.passes.precision.paths import (
+    BOUNDING,
+    HEAVY,
+    POOLING,
+    SUMS,
+    between,
+    casts_wide_integers,
+    exponent,
+    keeps_magnitude,
+    moves,
+    rearranges,
+    scalar,
+    summed_terms,
+)
 from onnxopt.passes.precision.recast import FLOAT, Edge
-from onnxopt.symbolic import Dim, product
 
-HEAVY = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"})
 POSITIONS = "it holds positions or sizes, which 16 bits would round"
 _STATISTICS = "it computes or applies a normalization's statistics"
 _GUARD = "it keeps a divisor, logarithm or root away from zero"
@@ -37,12 +47,7 @@ _EXTREMES = "its values can leave the range of 16 bits before a division, logari
 _MARGIN = 2.0**-7  # below this, 1 - margin is 1 in bf16 or close to it, and margin² is subnormal in fp16
 _FEW_TERMS = 4  # a contraction of no more is an outer product, or a map of coordinates
 
-_SUMS = ("ReduceMean", "ReduceSum")
-_BOUNDING = ("Add", "Clip", "Max", "Min", "Sub", "Sum", "Where")
 _BIASED = ("BatchNormalization", "Conv", "Gemm")  # an added constant may have been folded into their third input
-_POOLING = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
-_SELECTING = ("Compress", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "TopK")
-_KEEP_A_FILL = ("Cast", "CastLike", "Expand", "Identity", "Reshape", "Squeeze", "Tile", "Unsqueeze")
 _EXPONENTIALS = ("Exp", "Sigmoid", "Softmax", "Softplus", "Tanh")
 _PERIODIC = ("Cos", "Mod", "Sin", "Tan")
 _STEPS = ("Ceil", "Equal", "Floor", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Round")
@@ -75,81 +80,7 @@ def protected(order: Sequence[Node]) -> dict[Node, str]:
     for nodes, reason in protections:
         for node in nodes:
             reasons.setdefault(node, reason)
-    return reasons
-
-
-# Paths
-
-
-class _Paths(NamedTuple):
-    values: set[Value]
-    ends: list[Node]
-
-    def nodes(self) -> list[Node]:
-        return [*(value.producer for value in self.values if value.producer), *self.ends]
-
-
-def _paths(
-    is_source: Callable[[Value], object], carried: Callable[[Node], list[Value]], sinks: Iterable[Edge]
-) -> _Paths:
-    """All that lies between a source and a sink. `carried` gives the operands that a node passes on to its results."""
-    sinks = [(node, slot) for node, slot in sinks if node.input(slot).dtype == FLOAT]
-    upstream = {node.inputs[slot] for node, slot in sinks}
-    successors: defaultdict[Value, list[Value]] = defaultdict(list)
-    worklist = list(upstream)
-    while worklist:
-        value = worklist.pop()
-        for operand in _predecessors(value, carried):
-            successors[operand].append(value)
-            if operand not in upstream:
-                upstream.add(operand)
-                worklist.append(operand)
-
-    reached: set[Value] = set()
-    worklist = [value for value in upstream if is_source(value)]
-    while worklist:
-        if (value := worklist.pop()) not in reached:
-            reached.add(value)
-            worklist += successors[value]
-    return _Paths(reached, [node for node, slot in sinks if node.inputs[slot] in reached])
-
-
-def _predecessors(value: Value, carried: Callable[[Node], list[Value]]) -> list[Value]:
-    if not (node := value.producer):
-        return []
-    if node.op == "If":
-        return [branch.outputs[node.outputs.index(value)] for branch in node.subgraphs]
-    return [operand for operand in carried(node) if operand.dtype == FLOAT]
-
-
-def moves(node: Node) -> bool:
-    """Whether the elements of its results are those of its operands, or zeros."""
-    return operator(node).only_moves or node.op in ("Cast", "Pad", "Trilu")
-
-
-def _rearranges(node: Node) -> bool:
-    return moves(node) or node.op in _SELECTING
-
-
-def _scalar(value: Value) -> float | None:
-    """The one number that fills a value, if it is a constant, an input's default, or moved from one."""
-    while not value.const and (node := value.made_by(*_KEEP_A_FILL)):
-        value = node.inputs[0]
-    fill = value.made_by("ConstantOfShape")
-    tensor = fill.attrs.get("value") if fill else value.const or value.default
-    if not tensor or not tensor.size or tensor.dtype == TensorProto.STRING:
-        return None
-    array = tensor.array()
-    return float(array.flat[0]) if (array == array.flat[0]).all() else None
-
-
-def _exponent(node: Node) -> float | None:
-    """The power to which a node raises its first operand, where it does nothing else."""
-    if node.op == "Pow":
-        return _scalar(node.inputs[1])
-    if node.op == "Mul" and node.inputs[0] is node.inputs[1]:
-        return 2
-    return {"Reciprocal": -1, "Sqrt": 0.5}.get(node.op)
+    return growth(order) | centring(order) | reasons
 
 
 def _singular_operands(order: Sequence[Node]) -> Iterator[Edge]:
@@ -157,7 +88,7 @@ def _singular_operands(order: Sequence[Node]) -> Iterator[Edge]:
     for node in order:
         if node.op == "Div":
             yield node, 1
-        elif node.op in ("Atanh", "Log", "ReduceLogSum") or ((power := _exponent(node)) and power < 1):
+        elif node.op in ("Atanh", "Log", "ReduceLogSum") or ((power := exponent(node)) and power < 1):
             yield node, 0
 
 
@@ -172,7 +103,7 @@ def _statistics(order: Sequence[Node]) -> Iterator[Node]:
         read = [value for value in operands if value in statistics]
         if node.op in ("LpNormalization", "MeanVarianceNormalization"):  # runtimes spell these out in the data's type
             yield node
-        elif node.op in ("ReduceSumSquare", "ReduceL2") or (_exponent(node) == 2 and _is_summed(node.output)):
+        elif node.op in ("ReduceSumSquare", "ReduceL2") or (exponent(node) == 2 and _is_summed(node.output)):
             statistics.add(node.output)
             yield node
         elif read and node.op not in HEAVY and node.outputs:
@@ -184,7 +115,7 @@ def _statistics(order: Sequence[Node]) -> Iterator[Node]:
 def _is_summed(value: Value) -> bool:
     while (reader := value.sole_consumer) and moves(reader):
         value = reader.output
-    return any(reader.op in _SUMS for reader in value.consumers)
+    return any(reader.op in SUMS for reader in value.consumers)
 
 
 # Guards
@@ -192,31 +123,31 @@ def _is_summed(value: Value) -> bool:
 
 def _guards(order: Sequence[Node]) -> list[Node]:
     """From a margin to the singularity that it avoids, and from the huge inverse of a margin to where it is applied."""
-    guarded = _paths(_is_guarded, _keeps_margin, _singular_operands(order))
+    guarded = between(_is_guarded, _keeps_margin, _singular_operands(order))
     inverses = [node.output for node in guarded.ends if _inverts(node)]
     return [*guarded.nodes(), *_until_applied(inverses)]
 
 
 def _is_guarded(value: Value) -> bool:
     """Whether it is bounded by, or offset by, a number that all but equals 0, 1 or -1."""
-    if not (node := value.made_by(*_BOUNDING, *_BIASED)):
+    if not (node := value.made_by(*BOUNDING, *_BIASED)):
         return False
     operands = node.inputs[2:3] if node.op in _BIASED else node.inputs
-    bounds = [*map(_scalar, operands), node.attrs.get("min"), node.attrs.get("max")]
+    bounds = [*map(scalar, operands), node.attrs.get("min"), node.attrs.get("max")]
     return any(0 < min(abs(bound), abs(1 - abs(bound))) < _MARGIN for bound in bounds if bound is not None)
 
 
 def _keeps_margin(node: Node) -> list[Value]:
-    if node.op == "Div" or (_exponent(node) or 0) > 0:
+    if node.op == "Div" or (exponent(node) or 0) > 0:
         return node.inputs[:1]
     is_arithmetic = (
-        node.op in (*_BOUNDING, *_POOLING, "Abs", "Mul", "Neg", "Relu") or operator(node).family is Family.REDUCE
+        node.op in (*BOUNDING, *POOLING, "Abs", "Mul", "Neg", "Relu") or operator(node).family is Family.REDUCE
     )
-    return node.inputs if is_arithmetic or _rearranges(node) else []
+    return node.inputs if is_arithmetic or rearranges(node) else []
 
 
 def _inverts(node: Node) -> bool:
-    return (_exponent(node) or 0) < 0 or (node.op == "Div" and bool(node.inputs[0].const))
+    return (exponent(node) or 0) < 0 or (node.op == "Div" and bool(node.inputs[0].const))
 
 
 def _until_applied(factors: list[Value]) -> set[Node]:
@@ -227,7 +158,7 @@ def _until_applied(factors: list[Value]) -> set[Node]:
             if reader not in readers:
                 readers.add(reader)
                 operands = {value for value in _keeps_margin(reader) if value.dtype == FLOAT and not value.const}
-                if len(operands) == 1 or _rearranges(reader):
+                if len(operands) == 1 or rearranges(reader):
                     factors += reader.outputs
     return readers
 
@@ -238,13 +169,13 @@ def _until_applied(factors: list[Value]) -> set[Node]:
 def _extremes(order: Sequence[Node]) -> list[Node]:
     """From an exponential, a square or a sum of any length, up to the node that undoes its growth or decay."""
     dividends = [(node, 0) for node in order if node.op == "Div" and not node.inputs[1].const]
-    return _paths(_is_extreme, _keeps_magnitude, [*_singular_operands(order), *dividends]).nodes()
+    return between(_is_extreme, keeps_magnitude, [*_singular_operands(order), *dividends]).nodes()
 
 
 def _is_extreme(value: Value) -> bool:
     if not (node := value.producer):
         return False
-    return node.op in _EXPONENTIALS or _exponent(node) == 2 or _is_open_sum(node)
+    return node.op in _EXPONENTIALS or exponent(node) == 2 or _is_open_sum(node)
 
 
 def _is_open_sum(node: Node) -> bool:
@@ -255,15 +186,6 @@ def _is_open_sum(node: Node) -> bool:
         return not all(isinstance(node.inputs[0].shape[axis], int) for axis in reduced_axes(node))
     except (NotConstant, UnknownRank):
         return True
-
-
-def _keeps_magnitude(node: Node) -> list[Value]:
-    weight = next((value.const for value in node.inputs if value.const), None)
-    is_rescaling = node.op == "Mul" and weight is not None
-    is_filter_bank = node.op in ("Conv", "Gemm", "MatMul") and weight is not None and not np.any(weight.array() < 0)
-    if is_rescaling or is_filter_bank or node.op in (*_BOUNDING, *_POOLING, *_SUMS, "Sqrt") or _rearranges(node):
-        return node.inputs
-    return node.inputs[:1] if node.op == "Div" and node.inputs[1].const else []
 
 
 # Positions
@@ -277,14 +199,14 @@ def _angles(order: Sequence[Node]) -> list[Node]:
         return _may_be_position(value) or bool(lookup and lookup.inputs[0].const)
 
     sinks = [(node, 0) for node in order if node.op in _PERIODIC]
-    return _paths(is_source, _keeps_position, sinks).nodes()
+    return between(is_source, _keeps_position, sinks).nodes()
 
 
 def _steps(order: Sequence[Node]) -> list[Node]:
     """From a position up to a rounding or a comparison, which must tell it from its neighbours."""
     steps = (node for node in order if node.op in _STEPS or (node.op == "Cast" and node.output.dtype not in FLOATS))
     sinks = [(node, slot) for node in steps for slot in range(len(node.inputs))]
-    return _paths(_may_be_position, _keeps_position, sinks).nodes()
+    return between(_may_be_position, _keeps_position, sinks).nodes()
 
 
 def _may_be_position(value: Value) -> bool:
@@ -292,7 +214,7 @@ def _may_be_position(value: Value) -> bool:
         return False
     if not (node := value.producer):
         return True  # an input may be a position or a time, though it is a float
-    return node.op in ("CumSum", "Range") or _casts_wide_integers(node)
+    return node.op in ("CumSum", "Range") or casts_wide_integers(node)
 
 
 def _is_light(value: Value) -> bool:
@@ -302,7 +224,7 @@ def _is_light(value: Value) -> bool:
 def _coordinates(order: Sequence[Node]) -> list[Node]:
     """All the arithmetic between the last contraction and an operand that is a box, a grid or a size."""
     sinks = [(node, slot) for node in order for slot in _COORDINATE_SLOTS.get(node.op, ())]
-    paths = _paths(_is_light, _keeps_position, sinks)
+    paths = between(_is_light, _keeps_position, sinks)
     ends = [node for node in paths.ends if node.op not in ("Resize", "Upsample")]  # their scales are fp32 in any case
     return paths._replace(ends=ends).nodes()
 
@@ -317,8 +239,8 @@ def _overlaps(order: Sequence[Node]) -> list[Node]:
         difference = value.made_by("Sub")
         return bool(difference and difference.inputs[0].made_by("Min") and difference.inputs[1].made_by("Max"))
 
-    ratios = _paths(is_overlap, _keeps_position, [(node, 0) for node in order if node.op == "Div"]).ends
-    paths = _paths(_is_light, _keeps_position, [(node, slot) for node in ratios for slot in (0, 1)])
+    ratios = between(is_overlap, _keeps_position, [(node, 0) for node in order if node.op == "Div"]).ends
+    paths = between(_is_light, _keeps_position, [(node, slot) for node in ratios for slot in (0, 1)])
     return [*paths.nodes(), *(reader for node in ratios for reader in node.output.consumers if reader.op in _STEPS)]
 
 
@@ -331,44 +253,19 @@ def integer_arithmetic(order: Sequence[Node], settled: Collection[Value]) -> set
     sinks: list[Edge] = []
     for node in order:
         operands = [value for value in node.inputs if value.dtype == FLOAT and not (value.const or value in settled)]
-        if _casts_wide_integers(node):
+        if casts_wide_integers(node):
             integral.add(node.output)
         elif operands and integral.issuperset(operands) and _keeps_position(node):
             integral.update(node.outputs)
-            if not _rearranges(node):
+            if not rearranges(node):
                 sinks += [(node, slot) for slot in range(len(node.inputs))]
-    return set(_paths(integral.__contains__, _keeps_position, sinks).nodes())
-
-
-def _casts_wide_integers(node: Node) -> bool:
-    source = node.input(0).dtype
-    return node.op in ("Cast", "CastLike") and source not in FLOATS and bits(source) > 8
+    return set(between(integral.__contains__, _keeps_position, sinks).nodes())
 
 
 def _keeps_position(node: Node) -> list[Value]:
     if node.op in ("Cos", "Sin"):  # the result is small, whatever the angle
         return []
     is_elementwise = operator(node).family in (Family.UNARY, Family.BROADCAST, Family.REDUCE)
-    is_light = is_elementwise or _rearranges(node) or node.op in ("CumSum", "Resize", "Upsample")
-    has_few_terms = isinstance(terms := _terms(node), int) and terms <= _FEW_TERMS
+    is_light = is_elementwise or rearranges(node) or node.op in ("CumSum", "Resize", "Upsample")
+    has_few_terms = isinstance(terms := summed_terms(node), int) and terms <= _FEW_TERMS
     return node.inputs if is_light or has_few_terms else []
-
-
-def _terms(node: Node) -> Dim | None:
-    """How many products a contraction sums for each element of its result. None for other nodes."""
-    try:
-        match node.op:
-            case "MatMul":
-                return node.inputs[0].shape[-1]
-            case "Gemm":
-                return node.inputs[0].shape[0 if node.attrs.get("transA") else 1]
-            case "Conv" if node.attrs.get("group", 1) == 1:
-                return product(node.inputs[1].shape[1:])
-            case "Einsum":
-                equation = einsum_equation(node)
-                labels = "".join(equation.inputs)
-                sizes = dict(zip(labels, (dim for value in node.inputs for dim in value.shape), strict=True))
-                return product(size for label, size in sizes.items() if label not in equation.output)
-    except (NotConstant, UnknownRank):
-        pass
-    return None
