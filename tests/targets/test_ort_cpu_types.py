@@ -50,6 +50,52 @@ def test_weights_that_could_saturate_become_unsigned_too():
     assert weight_types(rewritten(model, rates=WITH_VNNI)) == {TensorProto.INT8}
 
 
+def saturating_kernels(model, folder):
+    """How many of the runtime's kernels have int8 weights of which a pair, times 255, may not fit 16 bits."""
+    runtime_kernels(model, folder)
+    graph = onnx.shape_inference.infer_shapes(onnx.load(folder / "run.onnx")).graph
+    stored = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    slots = {"QLinearConv": (3, 5), "QLinearMatMul": (3, 5), "QGemm": (3, 5), "MatMulIntegerToFloat": (1, 5)}
+    operands = [[node.input[slot] for slot in slots[node.op_type]] for node in graph.node if node.op_type in slots]
+    signed = [weights for weights, zero in operands if stored[zero].dtype == np.int8]
+    return sum(name not in stored or abs(stored[name].astype(int)).max() > 64 for name in signed)
+
+
+TRAINED = PAIR.format("f", 0.01, 0)
+SQUARE = {"w": EXTREME, "f": EXTREME * np.float32(0.01), "m": EXTREME[..., 0, 0], "steps": np.full(16, 0.01, "f")}
+PRODUCTS = {
+    "floats behind a pair": f"Conv(a, {TRAINED})",
+    "with a step for each filter": "Conv(a, DequantizeLinear<axis=0>(QuantizeLinear<axis=0>(f, steps, z), steps, z))",
+    "computed floats": f"Conv(a, {PAIR.format('Mul(f, 0.9)', 0.01, 0)})",
+    "floats alone": "Conv(a, f)",
+    "moved integers": "Conv(a, DequantizeLinear(T1023(w), 0.01, int8:0))",
+    "an input": "Conv(a, DequantizeLinear(given, 0.01, int8:0))",
+    "moved after the step": "MatMul(a, T10(DequantizeLinear(m, 0.01, int8:0)))",
+    "behind a shuffle": "MatMul(T0132(a), DequantizeLinear(m, 0.01, int8:0))",
+    "behind a pool": CONV.format("MaxPool<kernel_shape=[1,1]>(a)", "w"),
+    "another activation": f"MatMul(a, {PAIR.format('Tanh(x)', 0.008, 0)})",
+}
+
+
+@blocked
+@pytest.mark.parametrize("product", PRODUCTS.values(), ids=PRODUCTS)
+def test_no_kernel_comes_to_saturate_whichever_way_its_weights_take(product, tmp_path):
+    header = f"x[1,16,16,16] int8 given[16,16,1,1]: a = {PAIR.format('x', 0.03, -5)}"
+    text = f"{header}; b = {PAIR.format(product, 0.9, 3)}; {PAIR.format('Add(a, b)', 0.9, 0)}"
+    model = program(text, z=np.zeros(16, np.int8), **SQUARE)
+    assert saturating_kernels(rewritten(model), tmp_path) <= saturating_kernels(model, tmp_path)
+
+
+@blocked
+@pytest.mark.parametrize(("weights", "kind"), [(GENTLE, TensorProto.INT8), (EXTREME, TensorProto.UINT8)])
+def test_trained_quantizers_reach_the_integer_kernel_that_suits_their_weights(weights, kind, tmp_path):
+    text = RESIDUAL.replace("DequantizeLinear(w, 0.01, int8:0)", TRAINED).replace("0.1,", "0.9,")
+    result = rewritten(program(text, f=weights * np.float32(0.01)))
+    assert runtime_kernels(result, tmp_path)["QLinearConv"] == 1
+    assert not saturating_kernels(result, tmp_path)
+    assert kind in weight_types(onnx.load(tmp_path / "run.onnx"))
+
+
 @pytest.mark.parametrize(
     ("text", "plan"),
     [

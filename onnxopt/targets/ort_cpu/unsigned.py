@@ -2,20 +2,30 @@
 
 ONNX Runtime converts an int8 activation itself, but only one that has a single reader. So in a residual network every
 convolution beside a skip connection misses its integer kernel, and runs in floats.
+
+Without VNNI, the kernel for uint8 activations and int8 weights adds two products in 16 bits, and can saturate. The one
+for two unsigned operands is slower, and sums in 32 bits. So each product that the change may send to an integer kernel
+must have a right operand that is known to be small enough, or that becomes unsigned too.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from onnx import TensorProto
 
 from onnxopt.graph import Array, Node, NotConstant, Tensor, Value
+from onnxopt.ops import QUANTIZERS, operator
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 
 _OFFSET = 128
+_REACH = 32  # values searched to find that one is constant
 _PRODUCTS = ("Conv", "MatMul", "Gemm")
+_CROSSED = ("Cast", "Clip", "Dropout", "MaxPool", "Pad", "Relu", "Resize")
+"""With the moves, what the runtime may remove, or carry a quantizer across."""
+_FOLDED = ("Add", "BatchNormalization", "Div", "Mul")
+"""What it may fold into a product, if the other operands are constant."""
 _SATURATES = (
     "Its integer kernels are planned for this processor, and can saturate on one without VNNI. "
     "For those, add --processor avx2."
@@ -25,23 +35,46 @@ _SATURATES = (
 @rule("QuantizeLinear")
 def as_unsigned(node: Node, rw: Rewriter) -> Rewrite:
     """dequantize(quantize(x, s, z), t, z') -> the same in uint8, with z + 128 and z' + 128."""
-    quantized, pairs = node.output, node.output.consumers
+    quantized = node.output
     if not rw.target.processor.block:
         return Refusal("only x86 lacks kernels for int8 activations")
-    if quantized.dtype != TensorProto.INT8 or node.inputs[0].const or node.inputs[1].shape not in ((), (1,)):
+    if quantized.dtype != TensorProto.INT8 or _is_fixed(node.inputs[0]) or node.inputs[1].shape not in ((), (1,)):
         return Refusal("it makes no int8 activation with one scale")
-    if any(reader.op != "DequantizeLinear" or slot for reader, slot in quantized.uses):
+    if not _is_only_dequantized(quantized):
         return Refusal("the integers themselves are read")
-    if sum(len(pair.output.uses) for pair in pairs) < 2:
+    if sum(len(pair.output.uses) for pair in quantized.consumers) < 2:
         return Refusal("the runtime converts an activation with one reader itself")
-    unsigned = rw.like(node, *node.inputs[:2], _zero_point(rw, node), output_dtype=None).output
-    replacements = {pair.output: _dequantized(rw, pair, unsigned) for pair in pairs}
-    for weights in filter(_can_saturate, _weights_beside(node)):
-        if not rw.target.processor.saturates:
-            rw.warn(_SATURATES)
-        else:  # the kernel for two unsigned operands is slower, and sums in 32 bits
-            replacements[weights.output] = _dequantized(rw, weights, _raised(rw, weights.inputs[0]))
+    signed = [quantized]
+    for codes in signed:
+        for operand in _unsafe_operands(codes):
+            if not rw.target.processor.saturates:
+                rw.warn(_SATURATES)
+            elif not _can_be_unsigned(operand, node):
+                return Refusal("a product beside it could saturate, and its weights cannot be made unsigned")
+            elif operand not in signed:
+                signed.append(operand)
+    replacements: dict[Value, Value] = {}
+    for codes in signed:
+        unsigned = _unsigned(rw, codes)
+        pairs = [pair for pair in codes.consumers if pair.op == "DequantizeLinear" and pair.graph is node.graph]
+        replacements |= {pair.output: _dequantized(rw, pair, unsigned) for pair in pairs if pair.inputs[0] is codes}
     return replacements
+
+
+def _is_only_dequantized(codes: Value) -> bool:
+    return all(reader.op == "DequantizeLinear" and not slot for reader, slot in codes.uses)
+
+
+def _can_be_unsigned(operand: Value, root: Node) -> bool:
+    if operand.dtype != TensorProto.INT8 or any(reader.graph is not root.graph for reader in operand.consumers):
+        return False
+    return bool(operand.const or operand.made_by("QuantizeLinear"))
+
+
+def _unsigned(rw: Rewriter, codes: Value) -> Value:
+    if quantize := codes.made_by("QuantizeLinear"):
+        return rw.like(quantize, *quantize.inputs[:2], _zero_point(rw, quantize), output_dtype=None).output
+    return _raised(rw, codes)
 
 
 def _dequantized(rw: Rewriter, node: Node, unsigned: Value) -> Value:
@@ -64,25 +97,94 @@ def _raised(rw: Rewriter, signed: Value) -> Value:
     )
 
 
-def _weights_beside(quantize: Node) -> Iterator[Node]:
-    """What dequantizes the int8 weights of the products that make or read an activation."""
-    source = quantize.inputs[0]
-    source = clip.inputs[0] if (clip := source.made_by("Relu", "Clip")) else source
-    readers = (reader for pair in quantize.output.consumers for reader in pair.output.consumers)
-    for product in (source.producer, *readers):
-        weights = product.inputs[1].made_by("DequantizeLinear") if product and product.op in _PRODUCTS else None
-        if weights and weights.inputs[0].const and weights.inputs[0].dtype == TensorProto.INT8:
+def _is_fixed(value: Value) -> bool:
+    """Whether it is computed from constants alone, so that the runtime can fold it."""
+    reached = [value]
+    for each in reached:
+        if not each.const:
+            if not each.producer or each.producer.subgraphs:
+                return False
+            reached += [operand for operand in each.producer.inputs if operand and operand not in reached]
+        if len(reached) > _REACH:
+            return False
+    return True
+
+
+def _is_crossed(node: Node) -> bool:
+    if node.op in _FOLDED:
+        return sum(not _is_fixed(value) for value in node.inputs) <= 1
+    return node.op in _CROSSED or operator(node).only_moves
+
+
+def _makers(node: Node) -> Iterable[Node | None]:
+    return (value.producer for value in node.inputs if value.dtype not in (TensorProto.INT32, TensorProto.INT64))
+
+
+def _readers(node: Node) -> Iterable[Node | None]:
+    return (reader for value in node.outputs for reader in value.consumers)
+
+
+def _beyond(start: Iterable[Node | None], step: Callable[[Node], Iterable[Node | None]], *also: str) -> list[Node]:
+    """The first nodes in one direction that a quantizer is not carried across, and that are not among `also`."""
+    reached, ends = list(dict.fromkeys(filter(None, start))), []
+    for node in reached:
+        if node.op in also or _is_crossed(node):
+            reached += [other for other in dict.fromkeys(step(node)) if other and other not in reached]
+        else:
+            ends.append(node)
+    return ends
+
+
+def _unsafe_operands(codes: Value) -> Iterator[Value]:
+    """The right operands that could saturate, in the products that make or read a quantized activation.
+
+    They are the integers where there are any. The runtime itself rounds float weights between two quantizers to int8.
+    """
+    if not (quantize := codes.producer) or _is_fixed(codes):
+        return
+    for product in (*_beyond([quantize], _makers, *QUANTIZERS), *_beyond([quantize], _readers, *QUANTIZERS)):
+        if product.op not in _PRODUCTS:
+            continue
+        weights = product.inputs[1]
+        sources = [node for node in _beyond([weights.producer], _makers) if node.op == "DequantizeLinear"]
+        for dequantize in sources:
+            if dequantize.inputs[0].dtype == TensorProto.INT8 and _can_saturate(dequantize, product):
+                yield dequantize.inputs[0]
+        if not sources and _is_fixed(weights) and _is_between_quantizers(product):
             yield weights
 
 
-def _can_saturate(weights: Node) -> bool:
-    """Without VNNI, the products of two neighbouring weights with activations of up to 255 are added in 16 bits."""
-    assert weights.inputs[0].const
-    array = weights.inputs[0].const.array().astype(np.int16)
-    # A filter is summed channels-last. A matrix may be transposed.
-    rows = [np.moveaxis(array, 1, -1).reshape(len(array), -1)] if array.ndim > 2 else [array, array.T]
-    return any(_largest_pair(each) > _OFFSET for each in rows)
+def _is_between_quantizers(product: Node) -> bool:
+    sides = _beyond([product.inputs[0].producer], _makers), _beyond(_readers(product), _readers)
+    return all(any(node.op in QUANTIZERS for node in side) for side in sides)
 
 
-def _largest_pair(rows: Array) -> int:
-    return int(abs(rows[..., 1:] + rows[..., :-1]).max(initial=0))
+def _can_saturate(dequantize: Node, product: Node) -> bool:
+    """Whether two neighbouring weights, times activations of up to 255, can exceed 16 bits. Unknown ones can."""
+    if (codes := _codes(dequantize.inputs[0])) is None:
+        return True
+    if product.inputs[1] is not dequantize.output:  # any two may have become neighbours
+        return 2 * int(abs(codes).max(initial=0)) > _OFFSET
+    if product.op == "Conv":  # a filter is summed channels-last
+        rows = np.moveaxis(codes, 1, -1).reshape(len(codes), -1)
+    else:
+        rows = codes if codes.ndim < 2 or product.attrs.get("transB") else codes.swapaxes(-1, -2)
+    return int(abs(rows[..., 1:] + rows[..., :-1]).max(initial=0)) > _OFFSET
+
+
+def _codes(value: Value) -> Array | None:
+    """Integers that are stored, or that are rounded from stored floats with a step for all or along an axis."""
+    if value.const:
+        return value.const.array().astype(np.int16)
+    quantize = value.made_by("QuantizeLinear")
+    tensors = [each.const for each in quantize.inputs if each] if quantize else []
+    arrays = [tensor.array().astype(np.float32) for tensor in tensors if tensor]
+    if not quantize or len(arrays) < len(tensors) or quantize.attrs.get("block_size"):
+        return None
+    floats, step, *zero = arrays
+    shape = [1] * floats.ndim
+    if step.size > 1:
+        shape[quantize.attrs.get("axis", 1)] = -1
+    with np.errstate(all="ignore"):
+        rounded = np.rint(floats / step.reshape(shape)) + sum(each.reshape(shape) for each in zero)
+    return np.asarray(np.nan_to_num(rounded, nan=-_OFFSET).clip(-_OFFSET, _OFFSET - 1), np.int16)
