@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.graph import Array, Builder, Graph, Model, Node, Value
 from onnxopt.ops.table import is_removable
+from onnxopt.passes.quantization.padding import spoilable
 from onnxopt.passes.quantization.sites import Site, find_sites
 from onnxopt.passes.quantization.statistics import Probe, Statistics
 
@@ -111,6 +112,13 @@ class Quantizer(abc.ABC):
                 self.shared.append(site)
             elif not any(node in kept for node in site.nodes):
                 self.sites.append(site)
+        self.spoilable = spoilable(model.graph)
+        """The activations whose padded rows may hold anything. Such a row may have no say in another's step."""
+
+    def statistics(self, site: Site, seen: Observations) -> Statistics:
+        """Those of the activation of a site of products, without what padded rows may have added."""
+        statistics = seen[Probe(site.x, site.axis)]
+        return statistics.of_sound_rows() if site.x in self.spoilable else statistics
 
     @abc.abstractmethod
     def probes(self) -> Iterable[Probe]:

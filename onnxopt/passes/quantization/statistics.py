@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from onnxopt.graph import Array, Value
 
 SAMPLE_ROWS = 3072
 _BINS = 16
+_GARBAGE = 2**6  # times the peak of a quiet row
 
 
 class Window(NamedTuple):
@@ -68,6 +69,22 @@ class Statistics:
     def sample(self) -> Array:
         """Rows from every feed. The channels are the fastest axis of a window."""
         return np.fromfile(self.file, np.float32).reshape(-1, self.width)
+
+    def of_sound_rows(self) -> Statistics:
+        """The same from the sampled rows that are finite and not huge, if there were others. Not for a window."""
+        if not self.rows:
+            return self
+        sample = self.sample()
+        peaks = np.abs(sample).max(1)
+        audible = peaks[np.isfinite(peaks) & (peaks > 0)]
+        limit = _GARBAGE * float(np.quantile(audible, 0.1)) if audible.size else 0
+        sound = sample[peaks <= limit]
+        if not len(sound) or (self.is_usable and self.peaks.max() <= limit):
+            return self
+        sound.tofile(file := self.file.with_name(f"{self.file.name}.sound"))
+        bins = np.array_split(sound, min(len(self.low), len(sound)))
+        low, high = np.array([rows.min(0) for rows in bins]), np.array([rows.max(0) for rows in bins])
+        return replace(self, low=low, high=high, mean=sound.mean(0), file=file)
 
 
 class Collector:

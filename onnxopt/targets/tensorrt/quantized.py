@@ -164,8 +164,11 @@ class TensorRtQuantizer(Quantizer):
         for site in self.sites:
             if site.is_table:  # an engine takes eight bits only into a DequantizeLinear, which would widen all rows
                 yield Offer(site, [], wide_ns=0)
-            elif (statistics := seen[Probe(site.x, site.axis)]).is_usable:
-                yield self._convolution(site, seen) if site.is_conv else self._products(site, statistics)
+            elif site.is_conv:
+                if seen[Probe(site.x, 1)].is_usable:
+                    yield self._convolution(site, seen)
+            elif (statistics := self.statistics(site, seen)).is_usable:
+                yield self._products(site, statistics)
 
     def _products(self, site: Site, seen: Statistics) -> Offer:
         products = Products(site, seen)

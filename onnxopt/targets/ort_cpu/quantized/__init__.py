@@ -36,10 +36,11 @@ class CpuQuantizer(Quantizer):
         yield from self._stretch.offers(seen)
         products = []
         for site in self._products:
-            if (statistics := seen[Probe(site.x, site.axis)]).is_usable:
+            if (statistics := self.statistics(site, seen)).is_usable:
                 each = Products(site, statistics)
                 wide_ns = self._rates.product(each.size, bits=32)
-                products.append(each.offer(schemes(self._rates, each.size, self.precision), wide_ns))
+                choices = schemes(self._rates, each.size, self.precision, site.x in self.spoilable)
+                products.append(each.offer(choices, wide_ns))
         yield from products
         yield from (table_offer(site, products) for site in self.sites if site.is_table)
 

@@ -79,9 +79,30 @@ class _PerRow(_PerTensor):
     def write(self, writer: Writer, x: Value, layers: Sequence[Layer], seen: Activations) -> Sequence[Value]:
         high, low = (writer.op(op, x, axes=[-1]) for op in ("ReduceMax", "ReduceMin"))
         peaks = writer.op("Max", high, writer.op("Neg", low), writer.floats(1e-12))
-        levelled = writer.op("Mul", x, writer.op("Reciprocal", peaks))
+        levelled, peaks = self._levelled(writer, x, peaks)
         results = zip(_products(writer, levelled, layers, [ABSENT] * len(layers)), layers, strict=True)
         return [writer.op("Add", writer.op("Mul", y, peaks), writer.floats(layer.bias)) for y, layer in results]
+
+    def _levelled(self, writer: Writer, x: Value, peaks: Value) -> tuple[Value, Value]:
+        """The rows over their peaks, and what their results are to be multiplied by."""
+        return writer.op("Mul", x, writer.op("Reciprocal", peaks)), peaks
+
+
+class _IsolatedRows(_PerRow):
+    """A row that is not finite is multiplied as zeros, so that it cannot spoil the step. Its own result is NaN."""
+
+    name = "int8 by isolated rows"
+
+    def ns(self, size: Size, passes: int) -> float:
+        return super().ns(size, passes + 1)
+
+    def _levelled(self, writer: Writer, x: Value, peaks: Value) -> tuple[Value, Value]:
+        levelled, _ = super()._levelled(writer, x, peaks)
+        totals = writer.op("ReduceSum", levelled, axes=[-1])
+        is_sound = writer.op("Less", writer.op("Abs", totals), writer.floats(np.inf))
+        return writer.op("Where", is_sound, levelled, writer.floats(0)), writer.op(
+            "Where", is_sound, peaks, writer.floats(np.nan)
+        )
 
 
 class _PerBlock(Scheme):
@@ -128,13 +149,15 @@ class _PerBlock(Scheme):
         )
 
 
-def schemes(rates: Rates, size: Size, precision: str) -> list[Scheme]:
+def schemes(rates: Rates, size: Size, precision: str, is_spoilable: bool) -> list[Scheme]:
+    """Where a padded row may hold anything, only those in which it cannot affect the others."""
+
     def by_blocks(dtype: int, bits: int) -> Iterator[Scheme]:
         if block := next((block for block in _BLOCKS[bits] if not size.inputs % block), None):
             yield _PerBlock(rates, dtype, block)
 
-    found: list[Scheme] = [_PerTensor(rates)]
-    found += [_PerRow(rates)] if size.rows > 1 else []
+    found: list[Scheme] = [_IsolatedRows(rates) if is_spoilable else _PerTensor(rates)]
+    found += [_PerRow(rates)] if size.rows > 1 and not is_spoilable else []
     found += by_blocks(TensorProto.INT8, 8) if size.rows <= _FEW_ROWS else ()
     found += by_blocks(TensorProto.INT4, 4) if precision == "int4" else ()
     return found
