@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from onnxopt.report.groups import grouped
 from onnxopt.report.text import byte_size, plain, plural, table
 from onnxopt.sizing import Accepted
-from onnxopt.workflows.inspect import InspectResult, Shuffle
+from onnxopt.workflows.inspect import InspectResult, OperatorCost, Shuffle
 
 _ROWS, _NAMES = 20, 2
 _KINDS = {False: "a copy", True: "a view", None: "perhaps a copy"}
@@ -42,10 +42,7 @@ def render(result: InspectResult, everything: bool = False) -> str:
     dimensions = [(name, *said) for name, said in (accepted if everything else grouped(accepted))]
     values = [(v.name, v.op, v.dtype + _shape(v.shape)) for v in result.values if everything or not v.resolved]
     resolved = sum(value.resolved for value in result.values)
-    operators = [
-        (c.op, f"{c.count:,}", _flops(c.flops), *(byte_size(n) if n else "" for n in (c.traffic_bytes, c.weight_bytes)))
-        for c in result.operators
-    ]
+    operators = list(map(_operator_row, result.operators))
     remaining = sorted(result.remaining_shuffles, key=lambda s: (s.view is not False, -(s.bytes or 0)))
     groups = [(" ".join(ops), count) for ops, count in Counter(g.ops for g in result.fusion_groups).most_common()]
     parts = [
@@ -86,6 +83,15 @@ def _headline(result: InspectResult) -> list[str]:
     ]
 
 
+def _operator_row(cost: OperatorCost) -> tuple[str, ...]:
+    work = [_flops(cost.flops), byte_size(cost.traffic_bytes) if cost.traffic_bytes else ""]
+    if cost.uncounted == cost.count:
+        work = ["unknown", "unknown"]
+    elif cost.uncounted:
+        work = [figure and f"at least {figure}" for figure in work]
+    return cost.op, f"{cost.count:,}", *work, byte_size(cost.weight_bytes) if cost.weight_bytes else ""
+
+
 def _accepted(sizes: Accepted) -> str:
     if sizes.equals or sizes.least == sizes.greatest:
         return sizes.equals or f"only {sizes.least}"
@@ -107,5 +113,8 @@ def _describe(shuffle: Shuffle) -> str:
 
 
 def _tally(shuffles: Sequence[Shuffle]) -> str:
-    copies = [shuffle.bytes or 0 for shuffle in shuffles if shuffle.view is False]
-    return f"{len(shuffles):,}" + (f", of which {len(copies):,} must copy {byte_size(sum(copies))}" if copies else "")
+    copies = [shuffle.bytes for shuffle in shuffles if shuffle.view is False]
+    if not copies:
+        return f"{len(shuffles):,}"
+    least = "at least " if None in copies else ""
+    return f"{len(shuffles):,}, of which {len(copies):,} must copy {least}{byte_size(sum(filter(None, copies)))}"

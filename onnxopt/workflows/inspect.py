@@ -52,6 +52,8 @@ class OperatorCost:
     traffic_bytes: int
     """Activations read and written if nothing were fused. A reshape has none."""
     weight_bytes: int
+    uncounted: int = 0
+    """How many of the nodes add no arithmetic and no traffic, because only a run can tell their sizes."""
 
 
 @dataclass(frozen=True)
@@ -199,7 +201,8 @@ def _operator_costs(nodes: Sequence[Node], sizes: ExampleSizes) -> list[Operator
         works = [work(node, sizes) for node in sized]
         traffic = sum(w.read + w.written for w in works if w.kind not in (Kind.SHAPE, Kind.RESHAPE))
         weights = {tensor for node in alike for value in node.inputs if (tensor := value.const or value.default)}
-        costs.append(OperatorCost(op, len(alike), sum(w.flops for w in works), traffic, sum(t.nbytes for t in weights)))
+        flops, weight_bytes = sum(w.flops for w in works), sum(t.nbytes for t in weights)
+        costs.append(OperatorCost(op, len(alike), flops, traffic, weight_bytes, uncounted=len(alike) - len(works)))
     return sorted(costs, key=lambda cost: (-cost.flops, -cost.traffic_bytes, -cost.count, cost.op))
 
 

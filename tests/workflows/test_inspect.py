@@ -1,5 +1,7 @@
 import json
 
+import numpy as np
+
 import onnxopt
 from onnxopt import pipeline
 from tests.examples import cli, normal, parse, write
@@ -25,6 +27,18 @@ def test_shapes_and_costs_are_counted_at_the_example_sizes():
     assert (product.op, product.flops, product.traffic_bytes) == ("MatMul", 2 * 40 * 6 * 8, 4 * 40 * (6 + 8))
     assert result.traffic_bytes == product.traffic_bytes + 4 * 40 * (2 * 6 + 2 * 8 + 3 * 8)
     assert [group.nodes for group in result.fusion_groups] == [("act", "gate")]
+
+
+def test_work_of_an_unknown_size_is_not_shown_as_none(tmp_path):
+    text = """g (float[4,6] x, bool[4] keep) => (float[?,8] y, float[4,8] z, float[?] t) {
+        some = Compress <axis = 0> (x, keep) y = MatMul (some, w) z = MatMul (x, w)
+        turned = Transpose (some) t = Reshape (turned, flat)
+    }"""
+    path = write(tmp_path / "m.onnx", text, w=normal(6, 8), flat=np.array([-1]))
+    assert {cost.op: cost.uncounted for cost in onnxopt.inspect(path).operators}["MatMul"] == 1
+    rows = {line.split()[0]: line for line in cli("inspect", path).stdout.splitlines() if line}
+    assert "at least 384 FLOP" in rows["MatMul"] and "unknown" in rows["Transpose"]
+    assert "must copy at least" in rows["Shuffles:"]
 
 
 def test_each_shuffle_is_a_view_or_a_copy_and_has_a_reason_if_it_stays():
