@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from onnxopt.cli import options, reports, tensorrt_options
-from onnxopt.cli.console import Console, command
+from onnxopt.cli.console import Console, command, remark
 from onnxopt.errors import InputError
 from onnxopt.runtime.sizes import parse_order
 
@@ -66,7 +66,7 @@ def _model_and_subject(model: Path | None, explain: str | None) -> tuple[Path, b
 @options.amount("--budget", metavar="SECONDS", help="How long to tune.  [default: 300]")
 @click.option("--choices", type=options.PATH, help="With --tune, save the choices here; without, replay them.")
 @click.option("--verify/--no-verify", default=True, help="Compare with the original in ONNX Runtime.  [default: on]")
-@click.option("--strict", is_flag=True, help="Exit 1 if the result is not verified or a rewrite was left out.")
+@click.option("--strict", is_flag=True, help="Exit 1 if the result is not verified, does not build or lost a rewrite.")
 @click.option(
     "--explain",
     is_flag=False,
@@ -97,7 +97,10 @@ def optimize(
     reports.write_optimize(report, result, arguments, console.progress)
     console.warn(result.warnings)
     console.show(result, render)
-    return int(strict and (bool(result.dropped) or not result.verified))
+    if strict and result.strict_failures:
+        remark(f"--strict fails, because {', and '.join(result.strict_failures)}.")
+        return 1
+    return 0
 
 
 # `make help` writes this list from the passes' declarations, which are too slow to import for `--help`.

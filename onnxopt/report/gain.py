@@ -39,7 +39,7 @@ def _estimated(gain: Gain) -> list[str]:
     if gain.speedup is None:
         return said or ["The gain is not measured. 'onnxopt bench' does that."]
     if gain.speedup < _LEAST_ESTIMATE:
-        return [*said, f"By the estimate there is nothing to gain in ONNX Runtime. {_where_time_goes(gain)}"]
+        return [*said, "By the estimate there is nothing to gain in ONNX Runtime."]
     return [*said, f"Estimated: {gain.speedup:.2f}× in ONNX Runtime on one core. 'onnxopt bench' measures it."]
 
 

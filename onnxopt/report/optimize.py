@@ -20,7 +20,7 @@ def render(result: OptimizeResult) -> str:
     if result.passes:
         parts.append(table(["Pass", "Rewrites"], [(p.name, f"{p.rewrites:,}") for p in result.passes]))
     if result.tuning:
-        parts.append(_tuning(result.tuning))
+        parts.append(_tuning(result, result.tuning))
     if result.precision:
         parts.append(precision.render(result.precision))
     if result.quantization:
@@ -30,8 +30,12 @@ def render(result: OptimizeResult) -> str:
 
 
 def verdict_lines(result: OptimizeResult) -> list[str]:
-    is_quantized = result.quantization and not result.quantization.abandoned
-    return verdict.lines(result.verification, "result before quantizing" if is_quantized else "result")
+    subject = "result"
+    if result.quantization and not result.quantization.abandoned:
+        subject = "result before quantizing"
+    elif result.precision:
+        subject = f"result before converting to {result.precision.precision}"
+    return verdict.lines(result.verification, subject)
 
 
 def _before_and_after(result: OptimizeResult) -> str:
@@ -56,14 +60,18 @@ def _counts(label: str, before: int, after: int) -> tuple[str, ...]:
     return label, f"{before:,}", f"{after:,}", f"{after - before:+,}" if after != before else ""
 
 
-def _tuning(tuning: Tuning) -> str:
+def _tuning(result: OptimizeResult, tuning: Tuning) -> str:
     rows = [("untuned, against the input", *_gains(tuning.untuned))]
     rows += [(f"{trial.choice} {trial.family}", *_gains(trial.change)) for trial in tuning.trials]
     lines = [table(["Tuning", "Speedup", "Kernels saved", "Traffic saved", "Verdict"], rows)]
+    if result.precision:
+        lines.append(f"Each model was measured in {result.precision.precision}, and so was the input.")
+    if result.quantization and not result.quantization.abandoned:
+        lines.append("Each model was measured before quantizing.")
     if tuning.stopped:
         lines.append(f"Stopped by the {tuning.stopped}, with the best so far.")
     if tuning.reverted:
-        lines.append("Nothing measured as well as the input, so no pass was run.")
+        lines.append("Nothing measured as well as the input, so only the passes that keep the runtime right were run.")
     return "\n".join(lines)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from onnxopt.analysis.blockers import Blocker
 from onnxopt.report.groups import grouped
 from onnxopt.report.text import plain, plural, sizes
 from onnxopt.workflows.verification import EngineCheck, Verification
@@ -25,6 +26,8 @@ def lines(verification: Verification, subject: str = "result") -> list[str]:
     found += left_out(verification.left_out, verification.branches_not_run)
     if verification.tensorrt and not verification.tensorrt.wrong:
         found.append(plain(_engine(verification.tensorrt)))
+    if verification.blockers is not None:
+        found.append(plain(_not_built(verification.blockers)))
     return found
 
 
@@ -34,6 +37,14 @@ def left_out(outputs: Mapping[str, str], branches: Sequence[str]) -> list[str]:
     if len(found) > _NAMED:
         found[_NAMED:] = [f"And {len(found) - _NAMED} more, which --json lists."]
     return list(map(plain, found))
+
+
+def _not_built(blockers: Sequence[Blocker]) -> str:
+    said = "TensorRT is not installed, so the result was not built."
+    if not blockers:
+        return said
+    first = blockers[0]
+    return f"{said} It has {plural(len(blockers), 'blocker')}, first the {first.op} {first.node!r}: {first.problem}."
 
 
 def _engine(check: EngineCheck) -> str:

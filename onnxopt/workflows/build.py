@@ -19,7 +19,7 @@ from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.runtime.isolation import ChildHungError, Progress
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.tensorrt.builder import BuildError
-from onnxopt.runtime.tensorrt.edition import find_edition
+from onnxopt.runtime.tensorrt.edition import Edition, find_edition
 from onnxopt.runtime.tensorrt.engines import build_engine
 from onnxopt.runtime.tensorrt.kernels import Kernel, Listing
 from onnxopt.runtime.tensorrt.options import EngineOptions, Profile, Span
@@ -156,6 +156,12 @@ def ranges_of(session: Session) -> Ranges:
     return read_ranges(session.specs, (feeding.min_shapes, feeding.shapes, feeding.max_shapes), feeding.dims)
 
 
+def asked_ranges(session: Session) -> Ranges:
+    """Only the ranges of --dim, for the commands in which a single size is a mere example."""
+    ranged = {name: sizes for name, sizes in (session.feeding.dims or {}).items() if isinstance(sizes, Sequence)}
+    return read_ranges(session.specs, (None, None, None), ranged)
+
+
 def unasked_sizes(recipe: Recipe, sizes: Mapping[str, int]) -> list[str]:
     """A warning, if an engine is built for sizes that onnxopt made up."""
     space = recipe.space
@@ -235,7 +241,9 @@ def _build(
         save(model, path)
     else:
         conversion, path = None, session.file
-    result = build_file(path, profiles, options, output, session.progress, ship=True)
+    result = _refused(path, profiles, edition) or build_file(
+        path, profiles, options, output, session.progress, ship=True
+    )
     if conflict and not result.built and not result.blockers:
         raise InputError(f"{conflict} Give other sizes.")
     warnings += [conflict] if conflict else []
@@ -243,6 +251,17 @@ def _build(
         failure = Failure(path, profiles, options, result.error or "", result.blockers)
         result = _diagnosed(result, failure, session, failures)
     return replace(result, model=session.source.path, precision=conversion, warnings=[*warnings, *result.warnings])
+
+
+def _refused(path: Path, profiles: Sequence[Profile], edition: Edition) -> BuildResult | None:
+    """The failure of a model whose engine would be wrong. TensorRT itself would not object."""
+    Shapes(model := load(path))
+    blockers = find_blockers(model, rtx=edition.rtx)
+    if not any(blocker.is_silent() for blocker in blockers):
+        return None
+    shapes = [profile.shapes for profile in profiles]
+    error = "Its engine could give an output the wrong shape."
+    return BuildResult(path, str(edition), shapes[0], built=False, error=error, blockers=blockers, profiles=shapes)
 
 
 def _diagnosed(result: BuildResult, failure: Failure, session: Session, folder: StrPath | None) -> BuildResult:

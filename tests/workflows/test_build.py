@@ -107,3 +107,11 @@ def test_timing_an_engine_without_a_gpu_exits_3(tmp_path):
     result = run("bench", saved(tmp_path, DENSE), "--backend", "tensorrt")
     assert result.exit_code == 3
     assert "'onnxopt build' still works" in result.stderr
+
+
+@needs_rtx
+def test_an_engine_that_would_be_wrong_is_not_written(tmp_path):
+    model = saved(tmp_path, "g (float[4] v, float[1,2,4,3] b) => (float[1,2,3] y) { y = MatMul(v, b) }")
+    result = onnxopt.build(model, tmp_path / "model.engine")
+    assert not result.built and result.repairable and [blocker.op for blocker in result.blockers] == ["MatMul"]
+    assert not (tmp_path / "model.engine").exists()

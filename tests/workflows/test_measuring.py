@@ -13,7 +13,7 @@ from onnxopt.runtime.runner import RunError
 from onnxopt.storage.cache import read_entry, write_entry
 from onnxopt.workflows.measuring import gauges, probe
 from onnxopt.workflows.session import Workspace
-from tests.examples import MODELS, cli, write
+from tests.examples import MODELS, cli, normal, run, write
 from tests.passes.programs import program
 from tests.support import ops
 from tests.tensorrt_support import needs_rtx
@@ -32,12 +32,14 @@ class Machine:
     def __init__(self, monkeypatch, folder):
         self.duels, self.speedup, self.model = 0, lambda *_: 1.0, folder / "model.onnx"
         onnx.save(program(DENSE), self.model)
+        self.timed = []
         real = Child.call
 
         def call(child, function, *arguments, **settings):
             if function is not duel.duel:
                 return real(child, function, *arguments, **settings)
-            first, second, _, terms = arguments
+            first, second, feed, terms = arguments
+            self.timed.append((onnx.load(first), onnx.load(second), feed))
             self.duels += 1
             speedup = self.speedup(ops(onnx.load(first)), ops(onnx.load(second)), terms.other_weights > 0)
             return duel.Score(2, 2 / speedup, speedup, is_consistent=True)
@@ -133,9 +135,44 @@ def test_nothing_is_timed_where_the_user_has_chosen(machine, options):
 
 
 def test_the_default_target_only_estimates(machine):
-    assert "The time goes to MatMul" in cli("optimize", machine.model).stdout
+    summary = cli("optimize", machine.model).stdout
+    assert "By the estimate there is nothing to gain" in summary and "time goes" not in summary
     assert "Estimated: " in cli("optimize", MODELS / "segmentation_head.onnx", "-o", machine.model).stdout
     assert not machine.duels
+
+
+def test_nothing_is_estimated_from_sizes_that_only_a_run_can_tell(machine):
+    text = """g (float[2,8] x, int64[n] sizes) => (float[?,?] y) { t = Expand (x, sizes) y = Sin (t) }"""
+    model, feed = write(machine.model, text), {"x": normal(2, 8), "sizes": [4096, 2, 8]}
+    gain = onnxopt.optimize(model, verify=False).gain
+    assert (gain.speedup, gain.time_shares) == (None, {})
+    assert machine.optimize(inputs=feed).gain.measured  # by the estimate it is too quick to time
+
+
+@pytest.mark.parametrize("convert_io", [False, True])
+def test_what_is_timed_is_the_file_that_is_saved(machine, tmp_path, convert_io):
+    machine.speedup = lambda *_: 1.5
+    machine.optimize()  # what is remembered of fp32 says nothing of fp16
+    machine.timed.clear()
+    gain = machine.optimize(output=tmp_path / "out.onnx", precision="fp16", convert_io=convert_io).gain
+    ((first, second, feed),) = machine.timed
+    assert (gain.speedup, gain.remembered) == (1.5, False)
+    saved = onnx.load(tmp_path / "out.onnx")
+    assert ops(second) == ops(saved) and (run(second, **feed)[0] == run(saved, **feed)[0]).all()
+    assert (first == onnx.load(machine.model)) != convert_io
+    assert run(first, **feed)[0].shape == run(second, **feed)[0].shape
+
+
+def test_no_pass_is_blamed_for_what_the_precision_costs(machine):
+    machine.speedup = lambda first, second, is_block: 1.0 if first["Cast"] else 0.5
+    gain = machine.optimize(precision="fp16").gain
+    assert (gain.speedup, gain.withheld) == (0.5, ())
+
+
+def test_the_estimate_for_fp32_is_not_given_for_fp16(machine):
+    result = cli("optimize", machine.model, "--precision", "fp16")
+    assert "The gain is not measured" in result.stdout
+    assert "Verified the result before converting to fp16" in result.stdout
 
 
 def test_a_model_that_cannot_be_timed_is_saved_by_the_estimate(machine):

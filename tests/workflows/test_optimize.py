@@ -19,7 +19,7 @@ from onnxopt.runtime import recording
 from onnxopt.runtime.comparison import Tolerance
 from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.sizing import SizeSpace
-from onnxopt.workflows import verification
+from onnxopt.workflows import precision, verification
 from onnxopt.workflows.verification.nudge import nudge
 from tests.examples import AFFINE, ENDLESS, MODELS, cli, normal, parse, run, write
 from tests.runtime import faults
@@ -156,6 +156,53 @@ def test_the_tolerance_widens_only_to_the_rounding_that_the_original_shows(tmp_p
 
 
 @pytest.mark.parametrize(
+    ("own", "errors", "passes"),
+    [
+        ([1e-4, 2e-5, 1e-6], [1e-4, 3e-4, 1e-6], True),  # one feed is unlucky
+        ([1e-4, 2e-5, 1e-6], [3e-4, 3e-4, 3e-4], False),  # it is as wrong where nothing is amplified
+        ([1e-4, 2e-5, 1e-6], [1e-4, 6e-4, 1e-6], False),  # rounding goes that far on no feed
+        ([2e-2, 2e-5, 1e-6], [1e-6, 3e-4, 1e-6], False),  # a jump is no rounding
+    ],
+)
+def test_all_feeds_show_how_far_rounding_can_go(tmp_path, own, errors, passes):
+    original, one = write(tmp_path / "original.onnx"), np.ones(4, "f")
+    moves = {"original": own, "result": errors}
+    cases = [recording.Case({}, {"y": one}, {}, False)] * len(own)
+    child = SimpleNamespace(
+        submit=lambda *_, progress: lambda: recording.Recording(cases, []),
+        call=lambda replay, model, *_, progress: [{"y": one + move} for move in moves[model.stem]],
+    )
+    verifier = verification.Verifier(child, original, Recipe([], SizeSpace()))
+    with contextlib.nullcontext() if passes else pytest.raises(verification.MismatchError):
+        assert not verifier.check(tmp_path / "result.onnx", Tolerance()).reason
+
+
+@pytest.mark.parametrize(("shift", "is_dropped"), [(0, False), (0.02, True)])
+def test_a_softmax_that_amplifies_rounding_blames_only_what_is_wrong(shift, is_dropped):
+    """The logits are large and nearly tied, and the weights are Constant nodes, as Paddle exports them."""
+    rng = np.random.default_rng(0)
+    weights = (rng.normal(0, 40, (256, 1)) + rng.normal(0, 0.02, (256, 4))).astype("f")
+    model = parse("g (float[4,256] x) => (float[4,4] y) { logits = MatMul (x, w) y = Softmax (logits) }")
+    model.graph.node.insert(
+        0, onnx.helper.make_node("Constant", [], ["w"], value=onnx.numpy_helper.from_array(weights))
+    )
+
+    def regroup(graph):
+        """x @ w -> (3 x) @ (w / 3), and one logit moves by about `shift`."""
+        import onnx_graphsurgeon as gs
+
+        product = next(node for node in graph.nodes if node.op == "MatMul")
+        factor = gs.Constant("factor", np.array(3, "f"))
+        tripled = graph.layer(op="Mul", inputs=[product.inputs[0], factor], outputs=["tripled"])[0]
+        product.inputs = [tripled, gs.Constant("thirds", weights / 3 + np.float32([shift / 48, 0, 0, 0]))]
+        graph.cleanup().toposort()
+
+    feeds = [{"x": rng.normal(0, 1, (4, 256)).astype("f")} for _ in range(16)]
+    result = onnxopt.optimize(model, inputs=feeds, plugins=[regroup], passes=[])
+    assert result.verified and bool(result.dropped) == is_dropped
+
+
+@pytest.mark.parametrize(
     ("by_runtime", "by_nudge", "error", "precision", "is_saved"),
     [
         (0.02, 0.01, -0.03, "fp32", True),
@@ -189,6 +236,31 @@ def test_a_nudge_moves_only_weights_and_only_their_last_bit():
     nudged, bias = (node.inputs[1].const.array() for node in model.graph.sorted())
     assert set(np.unique(nudged.view(np.int32) - weights.view(np.int32))) == {-1, 0, 1}
     np.testing.assert_array_equal(bias, weights[0])
+
+
+def test_strict_fails_a_precision_whose_error_was_not_measured():
+    branches = """<then_branch = t () => (float[64] a) { a = MatMul (x, w) },
+                   else_branch = e () => (float[64] b) { b = Identity (x) }>"""
+    text = f"""g (float[64] x) => (float[64] y) <float two = {{2}}> {{
+        s = Sin (x) m = ReduceMax <keepdims = 0> (s) c = Greater (m, two) y = If (c) {branches}
+    }}"""
+    result = onnxopt.optimize(parse(text, w=normal(64, 64)), precision="fp16")
+    assert result.verified and result.strict_failures == ("the error in fp16 was not measured",)
+
+
+def test_a_file_in_fp16_that_does_not_load_is_not_saved(tmp_path, monkeypatch):
+    model = parse("g (float[4] x) => (float[4] y) { y = MatMul (x, w) }", w=normal(4, 4))
+    convert = precision.convert
+
+    def spoil(converted, *arguments):
+        conversion = convert(converted, *arguments)
+        converted.graph.output_infos[0].type.tensor_type.elem_type = onnx.TensorProto.INT64
+        return conversion
+
+    monkeypatch.setattr(precision, "convert", spoil)
+    with pytest.raises(onnxopt.OnnxoptError, match="in fp16 ONNX Runtime cannot run it"):
+        onnxopt.optimize(model, tmp_path / "out.onnx", precision="fp16")
+    assert not list(tmp_path.iterdir())
 
 
 def test_strict_fails_what_is_not_verified(tmp_path):

@@ -19,7 +19,9 @@ from onnxopt.workflows.tuning import judge
 from onnxopt.workflows.tuning.choices import load_choices
 from onnxopt.workflows.tuning.search import Change, search
 from tests.examples import AFFINE, MODELS, cli, parse, write
+from tests.passes.programs import program
 
+FLOAT16 = onnx.TensorProto.FLOAT16
 GAINS = {"helps": 3, "harms": -2, "shy": 1, "idle": 5}
 """What each made-up pass really saves. The cost model applies the first two, and `idle` never matches."""
 
@@ -38,7 +40,7 @@ def tuned(tmp_path, monkeypatch):
         model.shell.doc_string = " ".join(outcome.rewrites)
         return model, outcome
 
-    def run(budget=1e6, interrupt_at=None, input_gain=0):
+    def run(budget=1e6, interrupt_at=None, input_gain=0, **plan):
         calls = []
 
         def by_gains(*models):
@@ -48,7 +50,7 @@ def tuned(tmp_path, monkeypatch):
             old, new = (sum(map(GAINS.get, onnx.load(model).doc_string.split())) or input_gain for model in models)
             return Change("better" if new > old else "worse" if new < old else "same")
 
-        return search(build, by_gains, write(tmp_path / "m.onnx"), pipeline.Plan(), budget, tmp_path, None)
+        return search(build, by_gains, write(tmp_path / "m.onnx"), pipeline.Plan(**plan), budget, tmp_path, None)
 
     return run
 
@@ -77,6 +79,30 @@ def test_the_budget_ends_the_search(tuned):
 def test_the_result_is_never_worse_than_the_input(tuned, input_gain, reverted):
     plan, tuning = tuned(input_gain=input_gain)
     assert tuning.untuned.verdict == "worse" and tuning.reverted == reverted == (plan.passes == ())
+
+
+def test_the_last_resort_keeps_the_passes_that_keep_tensorrt_right(tuned):
+    plan, tuning = tuned(input_gain=9, target="tensorrt", skip=("trt-int8",))
+    selected = set(filter(plan.selects, PASSES))
+    assert tuning.reverted and selected == {*plan.destination.corrective_passes} - {"trt-int8"} >= {"trt-vectors"}
+
+
+@pytest.mark.parametrize("convert_io", [False, True])
+def test_tuning_measures_in_the_precision_of_the_result(tmp_path, monkeypatch, convert_io):
+    models = []
+
+    def contest(child, loaders, feed, schedule):
+        for loader in loaders:
+            models.append(onnx.load(loader.args[0]))
+            with loader() as runner:
+                runner.run(feed)
+        return [timed(2, 2), timed(1, 1)]
+
+    monkeypatch.setattr(judge, "guarded_contest", contest)
+    options = {"target": "ort-cpu", "precision": "fp16", "convert_io": convert_io, "tune": True, "budget": 0}
+    result = onnxopt.optimize(program("x[4,64]: Relu(MatMul(Identity(x), W[64,64]))"), **options)
+    assert [{weights.data_type for weights in model.graph.initializer} for model in models] == [{FLOAT16}] * 2
+    assert models[1] == result.model
 
 
 def timed(*sessions):

@@ -9,9 +9,15 @@ from dataclasses import dataclass, field
 from onnx import TensorProto
 
 from onnxopt.analysis.blockers import contrib
-from onnxopt.analysis.blockers.control_flow import if_problem, loop_problem, resizes_after_control_flow
+from onnxopt.analysis.blockers.control_flow import (
+    PADS_SCAN_OUTPUTS,
+    if_problem,
+    loop_problem,
+    resizes_after_control_flow,
+)
 from onnxopt.analysis.blockers.limits import (
     CLASSIC_ONLY,
+    DROPS_WRONG_AXIS,
     MAX_RANK,
     RECURRENT,
     RESTRICTIONS,
@@ -41,6 +47,10 @@ class Blocker:
 
     def needs_plugin(self) -> bool:
         return self.problem == _UNKNOWN
+
+    def is_silent(self) -> bool:
+        """Whether TensorRT may build the node all the same, and compute something else."""
+        return self.problem.endswith((DROPS_WRONG_AXIS, PADS_SCAN_OUTPUTS))
 
 
 def label(node: Node) -> str:

@@ -11,6 +11,7 @@ from onnxopt.symbolic import Dim, is_resolved
 IMAGE_RANK = 4
 NO_LIMIT = (1 << 31) - 1
 """The parser ignores a limit on the trips from this number up."""
+PADS_SCAN_OUTPUTS = "It may end early, and TensorRT pads its scan outputs to the limit on its trips"
 
 
 def has_uneven_ranks(node: Node) -> bool:
@@ -96,7 +97,7 @@ def loop_problem(node: Node) -> str | None:
     if loop.condition.uses and not loop.entry:
         return "Its body reads a condition that it is not given"
     if any(is_padded(scan, loop) for scan in loop.scans):
-        return "It may end early, and TensorRT pads its scan outputs to the limit on its trips"
+        return PADS_SCAN_OUTPUTS
     return None
 
 

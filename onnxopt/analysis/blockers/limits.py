@@ -51,6 +51,9 @@ HOST_OPERATORS = frozenset({
 })  # fmt: skip
 
 
+DROPS_WRONG_AXIS = "drops the wrong axis of a vector times a batch"
+
+
 class Restriction(NamedTuple):
     ops: tuple[str, ...]
     applies: Callable[[Node], object]
@@ -165,7 +168,7 @@ RESTRICTIONS = (
     Restriction(("Einsum", "MatMul"), lambda n: n.input(0).dtype not in (0, *FLOATS), "does not take integers"),
     Restriction(("Gemm",), lambda n: any(v.type.shape and v.rank != 2 for v in n.inputs[:2]), "takes only matrices"),
     Restriction(("LpPool",), lambda n: n.attrs.get("p", 2) > 2, "has only the norms 1 and 2"),
-    Restriction(("MatMul",), is_vector_times_batch, "drops the wrong axis of a vector times a batch"),
+    Restriction(("MatMul",), is_vector_times_batch, DROPS_WRONG_AXIS),
     Restriction(
         ("Mod",),
         lambda n: n.input(0).dtype not in _MOD_TYPES and not n.attrs.get("fmod"),

@@ -23,11 +23,12 @@ from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.tensorrt.edition import find_edition
 from onnxopt.runtime.tensorrt.engines import build_engine, capability_for
 from onnxopt.runtime.tensorrt.options import EngineOptions
-from onnxopt.runtime.tensorrt.profiles import covering, read_ranges, widened
-from onnxopt.workflows import precision
+from onnxopt.runtime.tensorrt.profiles import covering, widened
+from onnxopt.workflows.build import asked_ranges
 from onnxopt.workflows.measuring.probe import host_rates
 from onnxopt.workflows.measuring.referees import Stopwatch
-from onnxopt.workflows.measuring.results import Gain, largest_shares
+from onnxopt.workflows.measuring.results import Gain, estimated_ns, largest_shares
+from onnxopt.workflows.precision.copies import Converter
 from onnxopt.workflows.session import Session
 from onnxopt.workflows.summary import summarize
 
@@ -43,9 +44,10 @@ class Reading(NamedTuple):
 
 
 class Gauge(abc.ABC):
-    """`recipe` gives the user's feeds, or else one of typical sizes."""
+    """`recipe` gives the user's feeds, or else one of typical sizes. `converter` gives a result its final precision."""
 
-    def __init__(self, session: Session, recipe: Recipe) -> None:
+    def __init__(self, session: Session, recipe: Recipe, converter: Converter) -> None:
+        self._converter = converter
         self._session, self._recipe = session, replace(recipe, vary=False, typical=True)
         self._weight_bytes = summarize(session.model).weight_bytes
 
@@ -60,7 +62,7 @@ class Gauge(abc.ABC):
     def stopwatch(self, plan: Plan) -> Stopwatch | None:
         return None
 
-    def obstacle(self, outcome: Outcome) -> str:
+    def obstacle(self, model: graph.Model, outcome: Outcome) -> str:
         """Why this result is not to be measured, if so."""
         return ""
 
@@ -80,25 +82,37 @@ class Gauge(abc.ABC):
 class CpuGauge(Gauge):
     @property
     def identity(self) -> Sequence[object]:
-        return machine_identity()
+        return *machine_identity(), repr(self._converter.request)
 
     def calibrated(self, plan: Plan) -> Plan:
         return replace(plan, rates=host_rates(self._session))
 
-    def stopwatch(self, plan: Plan) -> Stopwatch:
-        return Stopwatch(self._session, plan, self._weight_bytes)
+    def stopwatch(self, plan: Plan) -> Stopwatch | None:
+        """A block is cut out in fp32, and its time says nothing of a lower precision."""
+        return None if self._converter.request else Stopwatch(self._session, plan, self._weight_bytes)
 
-    def obstacle(self, outcome: Outcome) -> str:
+    def obstacle(self, model: graph.Model, outcome: Outcome) -> str:
         if self._weight_bytes > _LARGEST_BYTES:
             return "the model is too large to load twice"
-        return "the model is too quick to time" if outcome.cpu_ns.total() < _QUICKEST_NS else ""
+        ns = estimated_ns(model, outcome)
+        return "the model is too quick to time" if ns is not None and ns < _QUICKEST_NS else ""
 
     def read(self, baseline: Path, result: Path) -> Reading:
-        child, feed, libraries = self._session.child, self._feed, self._recipe.custom_op_libs
+        """The gain is over the baseline as it is, if both take the same inputs.
+
+        16 bits are slower on most processors, and no pass is to blame for that. So a result is only worse if it also
+        loses to the baseline in its own precision.
+        """
+        child, converter, libraries = self._session.child, self._converter, self._recipe.custom_op_libs
+        result = converter.copy_of(result)
+        first = converter.copy_of(baseline) if converter.request.convert_io else baseline
+        feed = converter.feed_for(result, self._feed)
         terms = duel.Terms(_SECONDS, _LIMIT_SECONDS, custom_op_libs=libraries)
-        score = child.call(duel.duel, baseline, result, feed, terms)
+        score = child.call(duel.duel, first, result, feed, terms)
         is_worse = score.shows_loss(_MARGIN)
         is_level = not (is_worse or score.shows_gain(_MARGIN))
+        if is_worse and converter.copy_of(baseline) != first:
+            is_worse = child.call(duel.duel, converter.copy_of(baseline), result, feed, terms).shows_loss(_MARGIN)
         times = child.call(duel.time_by_operator, result, feed, libraries) if is_level else {}
         gain = Gain(
             measured=True,
@@ -120,29 +134,29 @@ class _Counts(NamedTuple):
 class EngineGauge(Gauge):
     """Raises BackendUnavailableError without TensorRT."""
 
-    def __init__(self, session: Session, recipe: Recipe, request: precision.Request) -> None:
-        super().__init__(session, recipe)
-        self._request, self._edition = request, find_edition()
+    def __init__(self, session: Session, recipe: Recipe, converter: Converter) -> None:
+        super().__init__(session, recipe, converter)
+        self._edition = find_edition()
         effort = None if self._edition.rtx else 0  # classic TensorRT would time its kernels for minutes
         self._options = EngineOptions(optimization_level=effort, cache=False, timeout_s=HANG_SECONDS)
-        ranged = {name: sizes for name, sizes in (session.feeding.dims or {}).items() if isinstance(sizes, Sequence)}
-        self._ranges = read_ranges(session.specs, (None, None, None), ranged)
+        self._ranges = asked_ranges(session)
         self._baseline: _Counts | None = None
 
     @property
     def identity(self) -> Sequence[object]:
-        return str(self._edition), capability_for(self._edition, self._options), repr((self._request, self._ranges))
+        asked = repr((self._converter.request, self._ranges))
+        return str(self._edition), capability_for(self._edition, self._options), asked
 
-    def obstacle(self, outcome: Outcome) -> str:
+    def obstacle(self, model: graph.Model, outcome: Outcome) -> str:
         if not outcome.rewrites:
             return "nothing was rewritten"
-        Shapes(model := graph.load(self._session.file))
-        return "the input does not build" if find_blockers(model, rtx=self._edition.rtx) else ""
+        Shapes(original := graph.load(self._session.file))
+        return "the input does not build" if find_blockers(original, rtx=self._edition.rtx) else ""
 
     def read(self, baseline: Path, result: Path) -> Reading:
         """The two are built side by side. A result that does not build is for verification to look into."""
         feed = self._feed
-        files = [self._converted(model) for model in ([result] if self._baseline else [result, baseline])]
+        files = [self._converter.copy_of(model) for model in ([result] if self._baseline else [result, baseline])]
         with ThreadPoolExecutor(1) as pool:
             pending = [pool.submit(self._count, "the input", file, False) for file in files[1:]]
             after = self._count("the result", files[0], True)
@@ -157,14 +171,6 @@ class EngineGauge(Gauge):
             sizes=sizes_of(self._recipe.specs, feed),
         )
         return Reading(gain, after.kernels > before.kernels or after.fused_attention < before.fused_attention)
-
-    def _converted(self, path: Path) -> Path:
-        if not self._request:
-            return path
-        model, quiet = graph.load(path), self._session.fed_with(self._recipe.given)
-        precision.convert(model, self._request, replace(self._recipe, typical=False), quiet)
-        graph.save(model, converted := self._session.new_folder() / "converted.onnx")
-        return converted
 
     def _count(self, label: str, model: Path, shows_progress: bool) -> _Counts:
         seen = covering(self._recipe.with_corners([self._feed, *self._recipe.given]))

@@ -6,7 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from onnxopt.graph import Model
 from onnxopt.pipeline import Outcome
+from onnxopt.symbolic import is_resolved
 
 _LISTED = 4  # operators
 
@@ -39,15 +41,23 @@ class Gain:
     remembered: bool = False
     """Whether all this is from an earlier run."""
     time_shares: Mapping[str, float] = field(default_factory=dict)
-    """The operators in which the result spends most of its time. A measured gain leaves this empty."""
+    """The operators that take most of the time in the runtime's profile, where no gain could be measured."""
 
 
-def estimated(outcome: Outcome, why_not_measured: str = "") -> Gain:
+def estimated_ns(model: Model, outcome: Outcome) -> float | None:
+    """The cost model's time for the whole model. None where that rests on sizes that only a run can tell."""
+    shapes = (value.type.shape for node in model.graph.walk() for value in node.outputs if value.uses)
+    if all(shape is not None and all(map(is_resolved, shape)) for shape in shapes):
+        return outcome.cpu_ns.total()
+    return None
+
+
+def estimated(model: Model, outcome: Outcome, why_not_measured: str = "") -> Gain:
     """It leaves out what clean-up saves, most of which the runtime would do itself."""
-    after = outcome.cpu_ns.total()
+    after = estimated_ns(model, outcome)
     saved = sum(gain.cpu_ns for gain in outcome.gains.values())
     speedup = (after + saved) / after if after else None
-    return Gain(why_not_measured=why_not_measured, speedup=speedup, time_shares=largest_shares(outcome.cpu_ns))
+    return Gain(why_not_measured=why_not_measured, speedup=speedup)
 
 
 def largest_shares(times: Mapping[str, float]) -> dict[str, float]:

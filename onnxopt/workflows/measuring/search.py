@@ -20,11 +20,11 @@ from onnxopt.pipeline.catalog import PASSES
 from onnxopt.runtime.feeds import shapes_of
 from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.runtime.isolation import progress_bar
-from onnxopt.workflows import precision
 from onnxopt.workflows.measuring.gauges import CpuGauge, EngineGauge, Gauge
 from onnxopt.workflows.measuring.memory import Decision, Memory, structure
 from onnxopt.workflows.measuring.referees import Replay
 from onnxopt.workflows.measuring.results import Gain, estimated
+from onnxopt.workflows.precision.copies import Converter
 from onnxopt.workflows.session import Session
 
 _RETREATS = ((Phase.RESPELL,), (Phase.MERGE,), (Phase.RETYPE,), (Phase.ROLL_UP, Phase.FOLD), (Phase.LAYOUT,))
@@ -40,12 +40,12 @@ class Made(NamedTuple):
     gain: Gain
 
 
-def gauge_for(session: Session, recipe: Recipe, plan: Plan, request: precision.Request) -> Gauge | None:
+def gauge_for(session: Session, recipe: Recipe, plan: Plan, converter: Converter) -> Gauge | None:
     """None for a target that measures nothing, or whose runtime is not installed."""
     if plan.destination.plans_for_host:
-        return CpuGauge(session, recipe)
+        return CpuGauge(session, recipe, converter)
     try:
-        return EngineGauge(session, recipe, request) if plan.destination.builds_engines else None
+        return EngineGauge(session, recipe, converter) if plan.destination.builds_engines else None
     except BackendUnavailableError:
         return None
 
@@ -81,8 +81,8 @@ class Measurer:
         return made._replace(gain=replace(made.gain, blocks_timed=timed, overruled=len(replay.overruled)))
 
     def _no_worse(self, made: Made) -> Made:
-        if obstacle := self.gauge.obstacle(made.outcome):
-            return made._replace(gain=estimated(made.outcome, obstacle))
+        if obstacle := self.gauge.obstacle(made.model, made.outcome):
+            return made._replace(gain=estimated(made.model, made.outcome, obstacle))
         baseline = self._saved(self.rewrite(replace(made.plan, passes=()))[0]) if self.is_edited else self.session.file
         for attempt in self._retreats(made):
             self.session.say(f"Measuring {progress_bar(1)} the result against the input")
@@ -90,7 +90,7 @@ class Measurer:
             try:
                 reading = self.gauge.read(baseline, file)
             except OnnxoptError as error:
-                gain = estimated(attempt.outcome, str(error).rstrip("."))
+                gain = estimated(attempt.model, attempt.outcome, str(error).rstrip("."))
                 return attempt._replace(gain=replace(gain, withheld=attempt.gain.withheld))
             finally:
                 shutil.rmtree(file.parent)

@@ -11,6 +11,8 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from onnxopt import graph, pipeline
+from onnxopt.analysis.blockers import Blocker, find_blockers
+from onnxopt.analysis.shapes import Shapes
 from onnxopt.errors import InputError, OnnxoptError
 from onnxopt.graph.files import left_over
 from onnxopt.pipeline import Outcome, Plan
@@ -27,6 +29,7 @@ from onnxopt.workflows.optimize.options import Optimization
 from onnxopt.workflows.optimize.plugins import apply_plugin, load_plugin
 from onnxopt.workflows.optimize.recovery import DroppedPass, Selection, WrongResultError
 from onnxopt.workflows.optimize.results import OptimizeResult, PassReport
+from onnxopt.workflows.precision.copies import Converter
 from onnxopt.workflows.quantization.results import AbandonedError
 from onnxopt.workflows.session import Session
 from onnxopt.workflows.session.interface import declare_output_sizes
@@ -101,7 +104,10 @@ class Job:
         elif self._sizes and (conflict := self._recipe.conflict(self._sizes)):
             session.warnings.append(conflict)
         attempt, dropped = self._rewrite_soundly(plan, None if options.precision else output)
-        gain = gain if gain and not dropped else estimated(attempt.outcome)
+        if not gain or dropped:
+            gain = estimated(attempt.model, attempt.outcome)
+        if options.precision and not gain.measured:  # the estimate is for fp32
+            gain = replace(gain, speedup=None)
         conversion = None
         if quantized:
             exact = replace(plan, precision="fp32", skip=(*plan.skip, *(d.name for d in dropped if d.name in PASSES)))
@@ -110,7 +116,9 @@ class Job:
         elif options.precision:
             conversion = precision.convert(attempt.model, options.precision, self._recipe, session, plan.kept)
         if options.precision:
-            self._save_lowered(attempt, output)
+            self._save_lowered(attempt, plan, output)
+        if self._verifier and plan.destination.builds_engines and not self._verifier.engines:
+            attempt.verification = replace(attempt.verification, blockers=_blockers(attempt.model))
         if choices := options.tuner.saves_to:
             faulty = (each.name for each in dropped if each.name in PASSES)
             save_choices(replace(plan, skip=(*plan.skip, *faulty)), choices)
@@ -170,11 +178,14 @@ class Job:
         request = self._options.precision
         return replace(plan, sizes=sizes, precision=request.precision, kept=request.kept_in(self._session.model))
 
+    def _converter(self, plan: Plan) -> Converter:
+        return Converter(self._session, self._options.precision.around(plan.destination), self._recipe, plan.kept)
+
     def _tune(self, plan: Plan) -> tuple[Plan, Tuning]:
         from onnxopt.workflows.tuning.judge import make_judge  # it brings TensorRT's adapter along
 
         session = self._session
-        judge = make_judge(session, self._recipe, plan.destination.backends)
+        judge = make_judge(session, self._recipe, plan.destination.backends, self._converter(plan))
         build = functools.partial(self._rewrite, selection=None, progress=None)  # its stages would hide tuning's
         return search(
             build, judge, session.file, plan, self._options.tuner.budget, session.new_folder(), session.progress
@@ -187,7 +198,7 @@ class Job:
         from onnxopt.workflows.measuring.search import Measurer, gauge_for
 
         session, options = self._session, self._options
-        if gauge := gauge_for(session, self._recipe, plan, options.precision.around(plan.destination)):
+        if gauge := gauge_for(session, self._recipe, plan, self._converter(plan)):
             if options.precision.is_quantized and plan.destination.plans_for_host:  # its kernels are yet to change
                 return gauge.calibrated(plan), None
             rewrite = functools.partial(self._rewrite, selection=None, progress=session.progress)
@@ -205,9 +216,11 @@ class Job:
         branches = has_branches(session.model)
         self._verifier = Verifier(session.child, session.file, self._recipe, session.progress, branches)
         if plan.destination.builds_engines:
+            from onnxopt.workflows.build import asked_ranges
             from onnxopt.workflows.verification.engines import EngineVerifier
 
-            self._verifier.engines = EngineVerifier.if_installed(session.file, self._recipe, session.progress)
+            ranges = asked_ranges(session)
+            self._verifier.engines = EngineVerifier.if_installed(session.file, self._recipe, ranges, session.progress)
 
     def _rewrite_soundly(self, plan: Plan, output: Path | None) -> tuple[_Attempt, list[DroppedPass]]:
         """Rewrite, verify and save, without the rewrites or passes that give a wrong result."""
@@ -268,18 +281,23 @@ class Job:
             raise WrongResultError(str(error), outcome) from error
         return attempt
 
-    def _save_lowered(self, attempt: _Attempt, output: Path | None) -> None:
-        """TensorRT has yet to see this model, but no pass is to blame if it refuses."""
-        verifier, exact = self._verifier, attempt.verification
+    def _save_lowered(self, attempt: _Attempt, plan: Plan, output: Path | None) -> None:
+        """The target's runtime has yet to see this file. No pass is to blame if it refuses, and nothing is saved."""
+        verifier = self._verifier
+        runs_on_cpu = plan.precision == "fp16" and "ort-cpu" in plan.destination.backends
 
         def check(staged: Path) -> None:
             assert verifier
             try:
-                attempt.verification = verifier.with_engine(exact, staged, None)
+                if runs_on_cpu:
+                    verifier.require_running(staged)
+                attempt.verification = verifier.with_engine(attempt.verification, staged, None)
             except MismatchError as error:
-                attempt.verification = replace(exact, reason=f"in the lower precision, {error}", tensorrt=None)
+                remedy = "Name the nodes at fault with --keep, or choose another --precision."
+                cause = str(error).rstrip(".")
+                raise OnnxoptError(f"Nothing was saved, because in {plan.precision} {cause}.\n{remedy}") from error
 
-        self._save(attempt.model, output, check if verifier and verifier.engines else None)
+        self._save(attempt.model, output, check if verifier and (runs_on_cpu or verifier.engines) else None)
 
     def _save(self, model: graph.Model, output: Path | None, check: graph.Check | None) -> None:
         """With no output, the model is written only to be checked."""
@@ -297,6 +315,12 @@ class Job:
             for file in model.sources:
                 file.hold()
         return model
+
+
+def _blockers(model: graph.Model) -> tuple[Blocker, ...]:
+    """Those that stop every edition of TensorRT."""
+    Shapes(model)
+    return tuple(replace(blocker, site=None) for blocker in find_blockers(model, rtx=False))
 
 
 def _pass_reports(outcome: Outcome) -> tuple[PassReport, ...]:

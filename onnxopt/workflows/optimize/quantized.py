@@ -15,6 +15,7 @@ from onnxopt.workflows import precision
 from onnxopt.workflows.measuring.gauges import CpuGauge
 from onnxopt.workflows.measuring.results import Gain
 from onnxopt.workflows.optimize.options import Optimization
+from onnxopt.workflows.precision.copies import Converter
 from onnxopt.workflows.quantization import instruments
 from onnxopt.workflows.quantization.choice import Exams
 from onnxopt.workflows.quantization.results import Quantization
@@ -78,8 +79,8 @@ class Quantized:
 
     def _timed(self, model: Model, outcome: Outcome, in_fp32: Rewrite) -> Gain:
         session, steps = self._session, self._steps
-        gauge = CpuGauge(session, self._recipe)
-        if obstacle := gauge.obstacle(outcome):
+        gauge = CpuGauge(session, self._recipe, Converter(session, precision.Request(), self._recipe, ()))
+        if obstacle := gauge.obstacle(model, outcome):
             return Gain(why_not_measured=obstacle)
         session.say("Timing the result against fp32")
         try:

@@ -55,6 +55,23 @@ class OptimizeResult:
     def verified(self) -> bool:
         return not self.verification.reason
 
+    @property
+    def strict_failures(self) -> tuple[str, ...]:
+        """Why --strict fails: what was asked for, and was left out or could not be confirmed."""
+        failures = []
+        verification, conversion = self.verification, self.precision
+        if verification.reason:
+            failures.append("the result is not verified")
+        if self.dropped:
+            failures.append("a rewrite was left out")
+        if verification.blockers or (verification.tensorrt and not verification.tensorrt.built):
+            failures.append("TensorRT does not build the result")
+        elif verification.tensorrt and verification.tensorrt.refusal:
+            failures.append("the engine does not run")
+        if conversion and conversion.converted and not conversion.outputs:
+            failures.append(f"the error in {conversion.precision} was not measured")
+        return tuple(failures)
+
     @functools.cached_property
     def model(self) -> Any:
         """The optimized model, in the form in which the original came; a ModelProto for a path."""

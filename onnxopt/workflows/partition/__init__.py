@@ -145,7 +145,8 @@ def partition(
     # The pieces are made beside their folder, so that renaming moves them there.
     with tempfile.TemporaryDirectory(prefix=".onnxopt-", dir=folder.parent) as staged, session:
         job = _Partitioning(session, options, Tolerance(rtol, atol))
-        return job.run(job.optimized() if optimize else session.file, exclude, min_size, Path(staged), folder)
+        whole, faults = job.optimized() if optimize else (session.file, ())
+        return job.run(whole, faults, exclude, min_size, Path(staged), folder)
 
 
 class _Partitioning:
@@ -166,20 +167,25 @@ class _Partitioning:
             raise InputError(f"Cannot run {session.file}: {recording}\nGive real --inputs, or sizes with --shape.")
         self._recording = recording
 
-    def optimized(self) -> Path:
+    def optimized(self) -> tuple[Path, Sequence[str]]:
+        """The whole model, and what TensorRT was seen to get wrong in it."""
         session, path = self._session, self._session.new_folder() / "whole.onnx"
         options = Optimization(plan=Plan.of(TensorRt.name), verifying=Verifying(tolerance=self._tolerance))
-        session.warnings += (
-            Job(session.fed_with([case.feed for case in self._recording.cases]), options).run(path).warnings
-        )
-        return path
+        result = Job(session.fed_with([case.feed for case in self._recording.cases]), options).run(path)
+        session.warnings += result.warnings
+        engine = result.verification.tensorrt
+        return path, engine.wrong if engine else ()
 
-    def run(self, model: Path, exclude: Sequence[str], min_size: int, staged: Path, folder: Path) -> PartitionResult:
+    def run(
+        self, model: Path, faults: Sequence[str], exclude: Sequence[str], min_size: int, staged: Path, folder: Path
+    ) -> PartitionResult:
         warnings = self._session.warnings
         Shapes(whole := load(model))
         blockers = [*find_blockers(whole, rtx=self._edition.rtx), *_excluded(whole, exclude)]
         if self._options.plugins:
             blockers = [blocker for blocker in blockers if not blocker.needs_plugin()]
+        if faults and not blockers:  # the one engine would be the one that was wrong
+            raise OnnxoptError(f"The chain was not saved, because {faults[0]}. Name the node at fault with --exclude.")
         made = self._cutter(whole, staged).run(blockers, min_size)
         known = pieces.size_names([cut for cut, _, _ in made]).values()
         if unknown := [name for name in self._cut_sizes if name not in known]:

@@ -17,8 +17,9 @@ from onnxopt.runtime.tensorrt.profiles import covering
 from onnxopt.runtime.timing import speedup
 from onnxopt.workflows.backends import TENSORRT, Backend, Prepared, Staging, backend_named
 from onnxopt.workflows.build import BuildResult
+from onnxopt.workflows.precision.copies import Converter
 from onnxopt.workflows.session import Session, Workspace
-from onnxopt.workflows.tuning.search import Change
+from onnxopt.workflows.tuning.search import Change, Judge
 
 _SECONDS = 2.0
 _MARGIN = 1.02  # a smaller change in time or in traffic is no reason to choose
@@ -105,7 +106,8 @@ def _structure_signs(old: BuildResult, new: BuildResult) -> list[int]:
     return [(kernels > 0) - (kernels < 0), -(attention > 0), _sign(traffic)]
 
 
-def make_judge(session: Session, recipe: Recipe, names: Sequence[str]) -> RuntimeJudge:
+def make_judge(session: Session, recipe: Recipe, names: Sequence[str], converter: Converter) -> Judge:
+    """It measures both models in the precision that the result will have."""
     try:
         recording = session.record(session.file, replace(recipe, vary=False, typical=True))
     except RunError as error:
@@ -113,14 +115,15 @@ def make_judge(session: Session, recipe: Recipe, names: Sequence[str]) -> Runtim
             f"Tuning must run the model, but cannot: {error}\nGive real --inputs, or sizes with --shape."
         ) from error
     backends = list(map(backend_named, names))
-    judge = RuntimeJudge(session, recording.cases[0].feed, Settings(custom_op_libs=session.feeding.libraries), backends)
+    feed = converter.feed_for(converter.copy_of(session.file), recording.cases[0].feed)
+    judge = RuntimeJudge(session, feed, Settings(custom_op_libs=session.feeding.libraries), backends)
     for backend in list(backends):
         if obstacle := backend.obstacle():
             if backend is TENSORRT and _can_build():
                 judge.do_without_running_engines(obstacle)
             else:
                 judge.do_without(backend, obstacle)
-    return judge
+    return lambda best, other: judge(converter.copy_of(best), converter.copy_of(other))
 
 
 def _can_build() -> bool:

@@ -51,7 +51,7 @@ class Tuning:
     """The alternatives that give another model."""
     stopped: Literal["budget", "interrupt"] | None
     reverted: bool
-    """Every candidate measured worse than the input, so no pass is run."""
+    """Every candidate measured worse than the input, so only the passes that keep the runtime right are run."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,8 @@ def search(
             last_step = time.monotonic() - start
     except KeyboardInterrupt:
         stopped = "interrupt"
-    chosen = replace(plan, passes=()) if is_worse else best.plan
+    corrective = tuple(filter(plan.selects, plan.destination.corrective_passes))
+    chosen = replace(plan, passes=corrective) if is_worse else best.plan
     return chosen, Tuning(untuned, tuple(trials), stopped, reverted=is_worse)
 
 

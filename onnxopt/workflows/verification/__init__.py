@@ -15,8 +15,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxopt import graph
+from onnxopt.analysis.blockers import Blocker
 from onnxopt.errors import OnnxoptError
 from onnxopt.runtime.comparison import Difference, Tolerance, compare, compare_outputs, worst
+from onnxopt.runtime.feeds.files import checked_feed
+from onnxopt.runtime.feeds.interface import input_specs
 from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.runtime.isolation import Child, Progress
 from onnxopt.runtime.recording import Recording, record, replay
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 
 _MOST_ROUNDING = 1e-3  # of an output's scale; a larger change is not put down to rounding
 _MARGIN, _NUDGES = 4, 3
+_MARGIN_ON_ONE_FEED = 32  # a few runs on one feed can all happen to move little
 _CHAOTIC = "the last bits of the weights change it as much"
 _FAINT = "empty, NaN or all but zero"
 
@@ -76,6 +80,8 @@ class Verification:
     """Whether the result was also run with ONNX Runtime's own optimizations, which some originals do not survive."""
     tensorrt: EngineCheck | None = None
     """For the target tensorrt, where it is installed."""
+    blockers: tuple[Blocker, ...] | None = None
+    """For the target tensorrt, where it is not installed: what is known to keep it from building the result."""
 
 
 class Verifier:
@@ -87,6 +93,7 @@ class Verifier:
         self._child, self._original, self._recipe, self._progress = child, original, recipe, progress
         self._wait = child.submit(record, original, recipe, progress=progress)
         self._nudged: list[list[Outputs]] = []
+        self._moves: dict[tuple[int, str], list[float]] = {}
         self._chaotic: dict[str, None] = {}
         """The outputs of the last model checked that differ, but no more than the original's do from rounding."""
         self.engines: EngineVerifier | None = None
@@ -132,6 +139,18 @@ class Verifier:
         reason = verification.reason or (f"{found.wrong[0]}." if found.wrong else "")
         return replace(verification, reason=reason, tensorrt=found)
 
+    def require_running(self, model: Path) -> None:
+        """Raise MismatchError if ONNX Runtime runs the original, and not this model in a lower precision."""
+        if isinstance(self.recording, RunError):
+            return
+        specs = input_specs(graph.load(model))
+        cases = [replace(case, feed=checked_feed(specs, case.feed, [])) for case in self.recording.cases[:1]]
+        try:
+            self._replay(model, replace(self.recording, cases=cases), optimize=True)
+        except RunError as error:
+            if self._optimized_by_runtime is not None:
+                raise MismatchError(f"ONNX Runtime cannot run it: {error}") from error
+
     def _compare(
         self, model: Path, recording: Recording, optimize: bool, tolerance: Tolerance
     ) -> list[list[Difference]]:
@@ -164,14 +183,11 @@ class Verifier:
         Where the runtime's own optimizations get the original wrong, they do so for the result too.
         """
         assert isinstance(self.recording, Recording)
-        name, expected = found.output, self.recording.cases[index].outputs[found.output]
+        name = found.output
         if name not in actual:
             return found
-        if tolerance.rtol is None and tolerance.atol is None and found.max_rel < _MARGIN * _MOST_ROUNDING:
-            for runs in self._rounded_otherwise():
-                own = compare(name, expected, runs[index][name])
-                if own.max_rel < _MOST_ROUNDING and 0 < found.max_abs <= _MARGIN * own.max_abs:
-                    return replace(found, agrees=True, problem="")
+        if tolerance.rtol is None and tolerance.atol is None and self._is_rounding(found, index):
+            return replace(found, agrees=True, problem="")
         if optimize and (runs := self._optimized_by_runtime or []):
             other = compare(name, runs[index][name], actual[name], tolerance)
             if other.agrees:
@@ -180,6 +196,33 @@ class Verifier:
             self._chaotic[name] = None
             return replace(found, agrees=True, problem="")
         return found
+
+    def _is_rounding(self, found: Difference, index: int) -> bool:
+        """Whether rounding moves this output of the original nearly as far on some feed, and noticeably on this one.
+
+        Where a Softmax has a near tie, one or two elements amplify a last bit, by an amount that is a matter of luck.
+        Among many feeds one will be unlucky, so all of them show how far rounding can go. A feed on which the
+        original stays still is held to that, so a rewrite that is wrong on every feed, or in one branch, still fails.
+        """
+        if not 0 < found.max_rel < _MARGIN * _MOST_ROUNDING:
+            return False
+        on_any_feed = on_this_feed = 0.0
+        for number, runs in enumerate(self._rounded_otherwise()):
+            moves = self._moves_of(found.output, number, runs)
+            on_any_feed = max(on_any_feed, *moves)
+            on_this_feed = max(on_this_feed, moves[index])
+            if found.max_rel <= min(_MARGIN * on_any_feed, _MARGIN_ON_ONE_FEED * on_this_feed):
+                return True
+        return False
+
+    def _moves_of(self, name: str, number: int, runs: list[Outputs]) -> list[float]:
+        """How far these runs of the original move an output on each feed, with 0 where that is too far for rounding."""
+        assert isinstance(self.recording, Recording)
+        if (number, name) not in self._moves:
+            pairs = zip(self.recording.cases, runs, strict=True)
+            moves = [compare(name, case.outputs[name], run[name]).max_rel for case, run in pairs]
+            self._moves[number, name] = [move if move < _MOST_ROUNDING else 0.0 for move in moves]
+        return self._moves[number, name]
 
     def _is_chaotic(self, found: Difference, index: int, tolerance: Tolerance) -> bool:
         """Whether the original moves about as far, both by the runtime's optimizations and by a nudge of its weights.

@@ -5,11 +5,11 @@ A fault counts against a result only if the original is free of it. So the origi
 
 from __future__ import annotations
 
-import functools
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,8 +25,9 @@ from onnxopt.runtime.tensorrt.builder import Shapes
 from onnxopt.runtime.tensorrt.edition import Edition, find_edition
 from onnxopt.runtime.tensorrt.engines import build_engine
 from onnxopt.runtime.tensorrt.loading import EngineFile
-from onnxopt.runtime.tensorrt.options import EngineOptions
-from onnxopt.runtime.tensorrt.profiles import covering
+from onnxopt.runtime.tensorrt.options import EngineOptions, Profile, Span
+from onnxopt.runtime.tensorrt.profiles import Ranges, covering
+from onnxopt.runtime.tensorrt.profiles import widened as with_ranges
 from onnxopt.workflows.verification import EngineCheck, MismatchError
 
 
@@ -47,46 +48,76 @@ class _Findings:
         return None
 
 
+class _Scope(NamedTuple):
+    """What one engine is built for: some of the recording's feeds, and perhaps the ranges that the user gave."""
+
+    feeds: tuple[int, ...]
+    has_ranges: bool
+
+
 class EngineVerifier:
-    def __init__(self, edition: Edition, original: Path, recipe: Recipe, progress: Progress | None) -> None:
+    def __init__(
+        self, edition: Edition, original: Path, recipe: Recipe, ranges: Ranges, progress: Progress | None
+    ) -> None:
+        self._ranges = ranges
         self._edition, self._original, self._recipe, self._progress = edition, original, recipe, progress
         effort = None if edition.rtx else 0  # classic TensorRT would time its kernels for minutes
         self._options = EngineOptions(tf32=False, optimization_level=effort, timeout_s=HANG_SECONDS)
-        self._before: dict[tuple[int, Tolerance | None], _Findings] = {}
+        self._before: dict[tuple[_Scope, Tolerance | None], _Findings] = {}
 
     @staticmethod
-    def if_installed(original: Path, recipe: Recipe, progress: Progress | None) -> EngineVerifier | None:
+    def if_installed(
+        original: Path, recipe: Recipe, ranges: Ranges, progress: Progress | None
+    ) -> EngineVerifier | None:
         try:
-            return EngineVerifier(find_edition(), original, recipe, progress)
+            return EngineVerifier(find_edition(), original, recipe, ranges, progress)
         except BackendUnavailableError:
             return None
 
     def check(self, model: Path, recording: Recording, tolerance: Tolerance | None) -> EngineCheck:
-        """Build for the range of all the feeds, or for the first if neither model builds for that.
+        """Build for the range of all the feeds, or else for only the sizes that the user gave.
 
-        With a tolerance and a GPU it runs the engine too. Raises MismatchError if the original does better.
+        With a tolerance and a GPU it runs the engine too. Raises MismatchError if the original does better, even if
+        that is only on the first feed.
         """
-        for count in dict.fromkeys((len(recording.cases), 1)):
-            examine = functools.partial(self._examine, replace(recording, cases=recording.cases[:count]), tolerance)
-            after = examine(model)
-            if after.refusal or after.wrong:
-                if (count, tolerance) not in self._before:
-                    self._before[count, tolerance] = examine(self._original)
-                if regression := after.regression_from(self._before[count, tolerance]):
-                    raise MismatchError(regression)
-            if after.built:
+        has_ranges = any(self._ranges.sizes)
+        given = (index for index, case in enumerate(recording.cases) if not index or not case.generated)
+        everything = _Scope(tuple(range(len(recording.cases))), has_ranges)
+        asked, first = _Scope(tuple(given), has_ranges), _Scope((0,), False)
+        for scope in dict.fromkeys((everything, asked)):
+            found = self._no_worse(model, recording, scope, tolerance)
+            if found.built:
                 break
-        feeds = count if after.built else 0
-        return EngineCheck(str(self._edition), after.built, after.ran, feeds, after.refusal, (*after.wrong.values(),))
+        if not found.built and asked != first:
+            self._no_worse(model, recording, first, tolerance)
+        feeds = len(scope.feeds) if found.built else 0
+        return EngineCheck(str(self._edition), found.built, found.ran, feeds, found.refusal, (*found.wrong.values(),))
 
-    def _examine(self, recording: Recording, tolerance: Tolerance | None, model: Path) -> _Findings:
-        found, feeds = _Findings(), [case.feed for case in recording.cases]
-        expected = list(map(recording.repeatable, recording.cases))
+    def _no_worse(self, model: Path, recording: Recording, scope: _Scope, tolerance: Tolerance | None) -> _Findings:
+        after = self._examine(model, recording, scope, tolerance)
+        if after.refusal or after.wrong:
+            if (scope, tolerance) not in self._before:
+                self._before[scope, tolerance] = self._examine(self._original, recording, scope, tolerance)
+            if regression := after.regression_from(self._before[scope, tolerance]):
+                raise MismatchError(regression)
+        return after
+
+    def _profile(self, feeds: Sequence[Feed], has_ranges: bool) -> Profile:
+        profile = covering(self._recipe.with_corners(feeds))
+        if not has_ranges:
+            return profile
+        asked = with_ranges(profile, self._recipe, self._ranges)
+        return Profile(_spanning(profile.shapes, asked.shapes), _spanning(profile.values, asked.values))
+
+    def _examine(self, model: Path, recording: Recording, scope: _Scope, tolerance: Tolerance | None) -> _Findings:
+        cases = [recording.cases[index] for index in scope.feeds]
+        found, feeds = _Findings(), [case.feed for case in cases]
+        expected = list(map(recording.repeatable, cases))
         shapes = list(map(shapes_of, feeds))
         with tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch:
             file = Path(scratch, "engine") if tolerance and not self._edition.obstacle() else None
             try:
-                profile = covering(self._recipe.with_corners(feeds))
+                profile = self._profile(feeds, scope.has_ranges)
                 engine = build_engine(model, [profile], self._options, file, self._progress, examples=shapes)
                 found.built = True
                 for wanted, inferred in zip(expected, engine.output_shapes, strict=True):
@@ -99,6 +130,16 @@ class EngineVerifier:
             except (RunError, InputError, BackendUnavailableError) as error:
                 found.refusal = str(error)
         return found
+
+
+def _spanning(first: Mapping[str, Span], second: Mapping[str, Span]) -> dict[str, Span]:
+    """The least spans that cover both, tuned as the first are."""
+    spans = {}
+    for name, span in first.items():
+        least = tuple(map(min, span.min, second[name].min))
+        greatest = tuple(map(max, span.max, second[name].max))
+        spans[name] = Span(least, span.opt, greatest)
+    return spans
 
 
 def _run(engine: Path, options: EngineOptions, feeds: Sequence[Feed]) -> list[Outputs]:
