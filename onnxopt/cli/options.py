@@ -112,14 +112,14 @@ quality: Decorator = combine(
         "bounds",
         _bound,
         metavar="MEASURE=LEAST",
-        help="The least cosine, agreement or overlap.  [default: 0.99, 0.97 and 0.95]",
+        help="The least cosine, agreement or overlap.  [default: 0.99, 0.97 and 0.95; tighter for fp16]",
     ),
     named_values(
         "--kind",
         "kinds",
         _kind,
         metavar="OUTPUT=KIND",
-        help="Judge an output as scores, features or labels, or ignore it.",
+        help="Judge an output as scores, tags, features or labels, or ignore it.",
     ),
 )
 custom_op_libs: Decorator = click.option(

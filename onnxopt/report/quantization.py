@@ -10,14 +10,14 @@ from onnxopt.report.precision import by_reason
 from onnxopt.report.text import plain, plural, table
 
 if TYPE_CHECKING:
-    from onnxopt.runtime.fidelity import Fidelity
+    from onnxopt.runtime.quality import Quality
     from onnxopt.workflows.quantization.results import Quantization
 
 MEASURES = {"Centred cosine": "cosine", "Agreement": "agreement", "Overlap": "overlap"}
 HEADER = ("Output", "Kind", "Rows", *MEASURES, "Relative error")
 
 
-def least(outputs: Sequence[Fidelity]) -> dict[str, str]:
+def least(outputs: Sequence[Quality]) -> dict[str, str]:
     """Each measure at its worst, by its heading. It is blank where no output has it."""
     found = {}
     for heading, name in MEASURES.items():
@@ -26,7 +26,7 @@ def least(outputs: Sequence[Fidelity]) -> dict[str, str]:
     return found
 
 
-def rows(outputs: Sequence[Fidelity]) -> list[tuple[str, ...]]:
+def rows(outputs: Sequence[Quality]) -> list[tuple[str, ...]]:
     """Outputs that are named alike share a row."""
     found = []
     for name, alike in groups((output.output, output.kind, output) for output in outputs):
@@ -35,7 +35,7 @@ def rows(outputs: Sequence[Fidelity]) -> list[tuple[str, ...]]:
     return found
 
 
-def measures(outputs: Sequence[Fidelity]) -> str:
+def measures(outputs: Sequence[Quality]) -> str:
     return table(list(HEADER), rows(outputs), "<<>>>>>")
 
 

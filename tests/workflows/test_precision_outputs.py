@@ -46,10 +46,29 @@ def test_max_error_bounds_labels_too():
     assert (result.error, result.outputs[0].changed, result.converted) == (0, 0, 0)
 
 
-def test_labels_that_rounded_inputs_change_are_a_warning_and_no_failure():
-    result = lowered("x[N,8]: ArgMax<axis=1>(x); MatMul(x, W[8,8])", convert_io=True, inputs={"x": ROWS + 3000})
-    assert result.precision.outputs[0].changed > 100
-    assert result.precision.converted
+def test_labels_that_rounded_inputs_change_are_an_error():
+    with pytest.raises(onnxopt.OnnxoptError, match="Leave out --convert-io"):
+        lowered("x[N,8]: ArgMax<axis=1>(x); MatMul(x, W[8,8])", convert_io=True, inputs={"x": ROWS + 3000})
+
+
+def test_a_single_number_is_judged_by_its_spread_over_the_samples():
+    """fp16 keeps a year to one part in 2,000, which is a quarter of how far these years lie apart."""
+    samples = [{"x": row[None]} for row in ROWS[:12]]
+    result = lowered("x[1,8]: Add(MatMul(Relu(MatMul(x, V[8,8])), W[8,1]), 2015.0)", inputs=samples)
+    assert "Add" in [kept.op for kept in result.precision.kept]
+    assert result.precision.cosine > 0.999
+
+
+def test_bounds_and_kinds_hold_for_16_bits_too():
+    text = "x[N,8]: y = MatMul(x, W[8,8]); y"
+    assert not lowered(text, bounds={"cosine": 1}).precision.converted
+    with pytest.raises(onnxopt.InputError, match="overlap applies to no output"):
+        lowered(text, bounds={"overlap": 0.9}, kinds={"y": "features"})
+
+
+def test_a_model_that_is_in_fp16_already_is_not_said_to_have_none():
+    model = parse("g (float16[4,8] x) => (float16[4,8] y) { y = Tanh(x) }")
+    assert not lowered(model, inputs={"x": np.float16(ROWS[:4])}).warnings
 
 
 def test_outputs_that_prove_nothing_are_named():

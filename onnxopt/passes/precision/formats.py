@@ -18,10 +18,6 @@ class Format(NamedTuple):
     """The least magnitude that has full precision."""
     whole: int
     """Every integer up to this is exact."""
-    least_cosine: float
-    """An output less like its fp32 self than this is taken as broken."""
-    most_changed: float
-    """So is an integer or boolean output with a greater share of changed elements. Near ties change a few."""
     runtimes: tuple[Runtime, ...]
     """Where a converted model must go on running. The CPU provider cannot compute in bf16 at all."""
 
@@ -32,6 +28,6 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "fp16": Format("fp16", TensorProto.FLOAT16, 2.0**15, 2.0**-14, 2**11, 0.999, 0.01, (cpu_provider, tensorrt)),
-    "bf16": Format("bf16", TensorProto.BFLOAT16, 2.0**127, 2.0**-126, 2**8, 0.99, 0.05, (tensorrt,)),
+    "fp16": Format("fp16", TensorProto.FLOAT16, 2.0**15, 2.0**-14, 2**11, (cpu_provider, tensorrt)),
+    "bf16": Format("bf16", TensorProto.BFLOAT16, 2.0**127, 2.0**-126, 2**8, (tensorrt,)),
 }

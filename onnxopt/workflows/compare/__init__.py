@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxopt.errors import InputError
 from onnxopt.graph import Model
-from onnxopt.runtime import fidelity
+from onnxopt.runtime import quality
 from onnxopt.runtime.comparison import Difference, Tolerance, coarsest, compare_outputs, worst
 from onnxopt.runtime.feeds import InputSpec
 from onnxopt.runtime.feeds.files import Inputs
 from onnxopt.runtime.feeds.interface import input_specs, precision_of
 from onnxopt.runtime.feeds.meaning import declared_space
 from onnxopt.runtime.feeds.recipe import Recipe
-from onnxopt.runtime.fidelity import Bounds, Fidelity
 from onnxopt.runtime.isolation import Progress
+from onnxopt.runtime.quality import Bounds, Quality
 from onnxopt.runtime.recording import Case, Recording, replay
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.workflows.compare.search import Parting, Search, Side
@@ -41,7 +41,7 @@ class CompareResult:
     warnings: Sequence[str] = ()
     branches_not_run: Sequence[str] = ()
     """Those that no feed took, of which the verdict says nothing."""
-    measures: Sequence[Fidelity] = ()
+    measures: Sequence[Quality] = ()
     """How much of the first model's answers the second keeps, as for a quantized model."""
     bounds: Bounds | None = None
     """Where given, these decide the verdict, and the tolerances do not."""
@@ -74,7 +74,8 @@ def compare(
     feeding = Feeding(inputs=inputs, shapes=shapes, dims=dims, custom_op_libs=custom_op_libs)
     with Session(first, feeding, progress=progress) as session:
         comparison = _Comparison(session, source_of(second), Tolerance(rtol, atol), kinds or {})
-        return comparison.run(Bounds.of(bounds or {}) if is_lossy else None, None if save is None else Path(save))
+        least = Bounds().with_given(bounds or {}) if is_lossy else None
+        return comparison.run(least, bounds or (), None if save is None else Path(save))
 
 
 class _Comparison:
@@ -83,7 +84,7 @@ class _Comparison:
     def __init__(self, session: Session, second: Source, tolerance: Tolerance, kinds: Mapping[str, str]) -> None:
         self._session, self._source, self._second = session, second, second.open()
         self._specs = input_specs(self._second)
-        self._kinds = fidelity.resolve_kinds(kinds, _output_names(session.model))
+        self._kinds = quality.resolve_kinds(kinds, _output_names(session.model))
         names = [spec.name for spec in session.specs], [spec.name for spec in self._specs]
         self._inputs = _pair("input", *names, session.warnings)
         self._outputs = _pair("output", _output_names(session.model), _output_names(self._second), session.warnings)
@@ -95,7 +96,8 @@ class _Comparison:
         )
         self._file = second.file(session.new_folder() / "second.onnx")
 
-    def run(self, bounds: Bounds | None, save: Path | None) -> CompareResult:
+    def run(self, bounds: Bounds | None, wanted: Collection[str], save: Path | None) -> CompareResult:
+        """`wanted` names the measures that the user gave a bound for."""
         session = self._session
         recording = self._record()
         cases = recording.cases
@@ -110,13 +112,14 @@ class _Comparison:
         outputs = [worst(list(differences)) for differences in zip(*by_case, strict=True)]
         session.warnings += _doubts(outputs, recording.unstable)
         answers = [case.outputs for case in cases]
-        measures = fidelity.measure(fidelity.standards(answers, self._kinds), zip(answers, paired, strict=True))
+        metrics = quality.with_measures(quality.survey(lambda: answers, session.output_facts, self._kinds), wanted)
+        measures = quality.measure(metrics, zip((case.feed for case in cases), answers, paired, strict=True))
         result = replace(result, outputs=outputs, measures=measures, branches_not_run=recording.branches_not_run)
         if bounds is None:
             agrees = all(difference.agrees for difference in outputs)
             return replace(result, agrees=agrees, parting=self._parting(cases, by_case, save))
         if not measures:
-            raise InputError("No output can be judged: each is ignored, empty or no tensor. Give other --inputs.")
+            raise InputError("No output can be judged: each is ignored or empty. Give other --inputs.")
         if not session.given:
             session.warnings.append("Generated inputs say little of a lossy model. Give real --inputs.")
         return replace(result, agrees=not any(output.misses(bounds) for output in measures), bounds=bounds)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from onnxopt.analysis.availability import cpu_provider
 from onnxopt.analysis.blockers import enclosing, label
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.errors import InputError, OnnxoptError
@@ -18,13 +18,14 @@ from onnxopt.passes.precision import policy, recast
 from onnxopt.passes.precision.formats import FORMATS, Format
 from onnxopt.passes.precision.ranges import probed
 from onnxopt.runtime.feeds.recipe import Recipe
-from onnxopt.runtime.isolation import Child, Progress
-from onnxopt.runtime.recording import Recording, record, replay
+from onnxopt.runtime.isolation import Progress
+from onnxopt.runtime.quality import resolve_kinds, with_measures
+from onnxopt.runtime.recording import record, replay
 from onnxopt.runtime.runner import Outputs, RunError
 from onnxopt.workflows.precision.request import Request
-from onnxopt.workflows.precision.rounding import Measured, Measurement, Unmeasured, measure
+from onnxopt.workflows.precision.rounding import IGNORED, Measured, Measurement, Reference, Unmeasured
 from onnxopt.workflows.precision.search import Levels, Problem, search
-from onnxopt.workflows.session import Workspace
+from onnxopt.workflows.session import Session
 
 MAX_TRIALS = 64
 NEEDED = "the error would be too large otherwise"
@@ -54,7 +55,7 @@ class Conversion:
     Integer and boolean outputs count here only under `max_error`.
     """
     cosine: float | None
-    """The least cosine similarity of those outputs to their fp32 selves."""
+    """The least cosine of those outputs, as `Quality` defines it."""
     outputs: Sequence[Measured] = ()
     """Each output that was measured, by itself."""
     unmeasured: Sequence[Unmeasured] = ()
@@ -64,10 +65,13 @@ class Conversion:
 class _Bench:
     """Runs variants of one model in a child process, and holds them against the model as it came."""
 
-    def __init__(self, model: Model, recipe: Recipe, child: Child, file: Path) -> None:
-        self.model, self.libs, self.child, self.file = model, recipe.custom_op_libs, child, file
-        save(model, file)
-        self.reference: Recording = child.call(record, file, recipe)
+    def __init__(self, model: Model, recipe: Recipe, request: Request, session: Session) -> None:
+        self.model, self.libs, self.child = model, recipe.custom_op_libs, session.child
+        self.file = session.new_folder() / "model.onnx"
+        kinds = resolve_kinds(request.kinds, [info.name for info in model.graph.output_infos])
+        save(model, self.file)
+        self.reference = Reference(self.child.call(record, self.file, recipe), session.output_facts, kinds)
+        with_measures(self.reference.metrics, request.bounds)
 
     def run(self) -> list[Outputs]:
         save(self.model, self.file)
@@ -102,35 +106,38 @@ class _Search(Problem):
         self.heights = [1] * len(self._sites)
 
     def measured(self, low: frozenset[Node]) -> Measurement | None:
-        """The outputs with these nodes rounded. None if the run fails, as when a rounded value becomes an index."""
+        """The outputs with these nodes converted. None if a run fails, as when a rounded value becomes an index."""
         if low not in self.trials:
             numbered = f", trial {len(self.trials) + 1}" if self.trials else ""
             self.report(f"Measuring the error in {self.to.name}{numbered}")
-            with recast.tentatively(self.bench.model):
-                recast.convert(self.bench.model, low, self.rules.masks, self.to, interface=self.request.convert_io)
-                recast.simulate(self.bench.model, self.to)
-                try:
-                    self.trials[low] = measure(self.bench.reference, self.bench.run())
-                except RunError:
-                    self.trials[low] = None
+            try:
+                self.trials[low] = self._measure(low)
+            except RunError:
+                self.trials[low] = None
         return self.trials[low]
+
+    def _measure(self, low: frozenset[Node]) -> Measurement:
+        """A GPU rounds every value, and the CPU provider only some. Each output counts where it comes out worse."""
+        model, reference = self.bench.model, self.bench.reference
+        with recast.tentatively(model):
+            recast.convert(model, low, self.rules.masks, self.to, interface=self.request.convert_io)
+            with recast.tentatively(model):
+                recast.simulate(model, self.to)
+                rounded = reference.measure(self.bench.run())
+            if not low or cpu_provider not in self.to.runtimes or not self._is_inside(rounded):
+                return rounded
+            as_saved = reference.measure(self.bench.run())
+        worst: dict[str, Measured] = {}
+        for output in (*rounded.measured, *as_saved.measured):
+            worst[output.output] = max(worst.get(output.output, output), output, key=self.request.used)
+        return Measurement([*worst.values()], [each for each in rounded.unmeasured if each.output not in worst])
+
+    def _is_inside(self, measurement: Measurement) -> bool:
+        return all(self.request.used(output) <= 1 for output in measurement.measured)
 
     def is_acceptable(self, low: frozenset[Node]) -> bool:
         measurement = self.measured(low)
-        return measurement is not None and all(map(self._accepts, measurement.measured))
-
-    def _accepts(self, output: Measured) -> bool:
-        if self.request.max_error is not None:
-            return output.error <= self.request.max_error
-        if output.changed is None or output.elements is None:
-            return math.isfinite(output.error) and (output.cosine is None or output.cosine >= self.to.least_cosine)
-        allowed = self.to.most_changed * output.elements
-        return output.changed <= allowed or output.changed <= allowed + self._changed_in_fp32(output.output)
-
-    def _changed_in_fp32(self, name: str) -> int:
-        """How many of an output's elements change with every node in fp32, as rounded inputs can make them."""
-        baseline = self.measured(frozenset())
-        return sum(output.changed or 0 for output in baseline.measured if output.output == name) if baseline else 0
+        return measurement is not None and self._is_inside(measurement)
 
     def trial(self, levels: Levels) -> Array:
         return np.array([0 if self.is_acceptable(self._low(levels)) else math.inf])
@@ -156,7 +163,7 @@ class _Search(Problem):
         if self.is_acceptable(frozenset()):
             return
         baseline = self.measured(frozenset())
-        error = max(output.error for output in _counted(baseline, self.request)) if baseline else math.inf
+        error = max(output.error for output in baseline.measured) if baseline else math.inf
         remedy = "Leave out --convert-io." if self.request.convert_io else "The model does not repeat its own results."
         raise OnnxoptError(f"Even with every node in fp32 the error is {error:.3g}. {remedy}")
 
@@ -167,18 +174,18 @@ def _counted(measurement: Measurement, request: Request) -> list[Measured]:
 
 
 def _plan(
-    model: Model, request: Request, recipe: Recipe, workspace: Workspace, kept: Collection[str]
+    model: Model, request: Request, recipe: Recipe, session: Session, kept: Collection[str]
 ) -> tuple[policy.Policy, _Choice]:
     to = FORMATS[request.precision]
     named = {node: NAMED for node in model.graph.walk() if label(node) in kept}
     try:
-        bench = _Bench(model, recipe, workspace.child, workspace.new_folder() / "model.onnx")
+        bench = _Bench(model, recipe, request, session)
         rules = policy.assess(model, to, bench.ranges(), named)
     except RunError as error:
         rules = policy.assess(model, to, {}, named)
         unmeasured = _all_outputs(model, f"ONNX Runtime cannot run the model ({error})")
         return rules, _Choice(policy.worthwhile(rules.candidates), set(), unmeasured)
-    return rules, _Search(bench, rules, request, workspace.say).choose()
+    return rules, _Search(bench, rules, request, session.say).choose()
 
 
 def _all_outputs(model: Model, reason: str) -> Measurement:
@@ -201,7 +208,8 @@ def _without_idle_branches(model: Model, choice: _Choice) -> Measurement:
 def _measurement_warnings(measurement: Measurement, low: frozenset[Node], to: Format) -> Iterator[str]:
     names_by_reason: dict[str, list[str]] = {}
     for left_out in measurement.unmeasured:
-        names_by_reason.setdefault(left_out.reason, []).append(repr(left_out.output))
+        if left_out.reason != IGNORED:
+            names_by_reason.setdefault(left_out.reason, []).append(repr(left_out.output))
     for reason, names in names_by_reason.items():
         yield f"The error in {to.name} was not measured for {', '.join(names)}: {reason}."
     for output in measurement.measured:
@@ -212,30 +220,35 @@ def _measurement_warnings(measurement: Measurement, low: frozenset[Node], to: Fo
         yield f"The error in {to.name} covers only the branches that the inputs take."
 
 
+def _computes_in(model: Model, to: Format) -> bool:
+    return any(node.op != "Cast" and node.output.dtype == to.dtype for node in model.graph.walk() if node.outputs)
+
+
 def _count_casts(model: Model) -> int:
     return sum(node.op == "Cast" for node in model.graph.walk())
 
 
 def convert(
-    model: Model, request: Request, recipe: Recipe, workspace: Workspace, named: Collection[str] = ()
+    model: Model, request: Request, recipe: Recipe, session: Session, named: Collection[str] = ()
 ) -> Conversion:
     """Convert a model in place, judging by the recipe's feeds. The nodes with the `named` labels stay in fp32."""
-    to, warnings = FORMATS[request.precision], workspace.warnings
-    workspace.say(f"Finding the ranges of values for {to.name}")
+    to, warnings = FORMATS[request.precision], session.warnings
+    session.say(f"Finding the ranges of values for {to.name}")
     Shapes(model)
-    rules, choice = _plan(model, request, recipe, workspace, named)
+    rules, choice = _plan(model, request, recipe, session, named)
     measurement = _without_idle_branches(model, choice)
-    if request.max_error is not None and measurement.unmeasured and not measurement.measured:
+    if (request.max_error is not None or request.bounds) and measurement.unmeasured and not measurement.measured:
         first = measurement.unmeasured[0]
         problem = f"no output can be measured. For {first.output!r}, {first.reason}"
-        raise InputError(f"--max-error cannot be met, because {problem}. Give other --inputs.")
+        flag = "--bound" if request.bounds else "--max-error"
+        raise InputError(f"{flag} cannot be met, because {problem}. Give other --inputs.")
 
     reasons = {**rules.kept, **dict.fromkeys(choice.held, NEEDED)}
     kept = [Kept(label(node), node.op, reasons[node]) for node in model.graph.walk() if node in reasons]
     warnings += _measurement_warnings(measurement, choice.low, to)
     if not recipe.given and measurement.measured:
         warnings.append(f"The ranges for {to.name} come from generated inputs. Real --inputs are safer.")
-    if not choice.low:
+    if not choice.low and not _computes_in(model, to):
         warnings.append(f"No node computes in {to.name}" + (f": {kept[0].reason}." if kept else "."))
     if request.convert_io:
         for name in rules.position_inputs:

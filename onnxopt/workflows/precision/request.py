@@ -11,9 +11,11 @@ from onnxopt.errors import InputError
 from onnxopt.graph import Model
 from onnxopt.passes.precision.formats import FORMATS
 from onnxopt.pipeline.plan import QUANTIZED
-from onnxopt.runtime.fidelity import Bounds
+from onnxopt.runtime.quality import Bounds, Quality, share_of
 from onnxopt.runtime.sizes import by_pattern, unknown_name
 from onnxopt.targets.target import Target
+
+_BOUNDS = {"fp16": Bounds(0.999, 0.99, 0.99), "bf16": Bounds(0.99, 0.95, 0.95)}
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,13 @@ class Request:
             raise InputError("--max-error and --convert-io need a --precision of fp16 or bf16. Add one.")
         if not self and self.keep:
             raise InputError("--keep needs a lower --precision. Add one.")
-        if (self.bounds or self.kinds) and not self.is_quantized:
-            raise InputError("--bound and --kind need a --precision of int8, fp8 or int4. Add one.")
+        if (self.bounds or self.kinds) and not self:
+            raise InputError("--bound and --kind need a lower --precision. Add one.")
         if self.convert_io and self.is_quantized:
             raise InputError(f"The inputs and outputs cannot be {self.precision}. Leave out --convert-io.")
         if self.max_error is not None and not 0 <= self.max_error < math.inf:
             raise InputError(f"The greatest error is {self.max_error}. Give a finite number from 0 up.")
-        Bounds.of(self.bounds)
+        Bounds().with_given(self.bounds)
 
     def __bool__(self) -> bool:
         return self.precision != "fp32"
@@ -49,6 +51,19 @@ class Request:
     @property
     def is_quantized(self) -> bool:
         return self.precision in QUANTIZED
+
+    @property
+    def least(self) -> Bounds:
+        """The bounds that hold. `max_error` takes the place of those that are not given."""
+        usual = _BOUNDS.get(self.precision, Bounds()) if self.max_error is None else Bounds(0, 0, 0)
+        return usual.with_given(self.bounds)
+
+    def used(self, output: Quality) -> float:
+        """The share of the allowed squared error that an output uses."""
+        if self.max_error is None:
+            return output.used(self.least)
+        share = share_of(output.error, self.max_error) ** 2
+        return max(share, output.used(self.least)) if self.bounds else share
 
     def refuse_quantized(self) -> Request:
         """For the commands that convert a model on the way, and take no samples."""
@@ -61,7 +76,9 @@ class Request:
         if not self.is_quantized:
             return self
         precision = target.quantizer().around
-        return Request() if precision == "fp32" else Request(precision, self.max_error, keep=self.keep)
+        return (
+            Request() if precision == "fp32" else Request(precision, self.max_error, False, self.keep, {}, self.kinds)
+        )
 
     def kept_in(self, model: Model) -> frozenset[str]:
         """The labels of the nodes that `keep` names."""

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxopt.runtime.comparison import compare, worst
+from onnxopt.graph.output_facts import OutputFacts
+from onnxopt.runtime import quality
+from onnxopt.runtime.comparison import compare
+from onnxopt.runtime.quality import Quality
 from onnxopt.runtime.recording import Recording
 from onnxopt.runtime.runner import Outputs
 
-_RANDOM = "it differs from run to run"
+IGNORED = "--kind leaves it out"
+RANDOM = "it differs from run to run"
 _SILENT = "it is empty, all but zero or not finite on these inputs"
 
 
 @dataclass(frozen=True)
-class Measured:
-    """One output against its fp32 self. Each figure is from the feed on which it is worst."""
+class Measured(Quality):
+    """One output against its fp32 self."""
 
-    output: str
-    error: float
-    """The largest error over the output's largest magnitude."""
-    cosine: float | None
-    """None for an output that should be all but zero, and is not."""
     changed: int | None = None
-    """For integers and booleans, how many elements differ. A label is right or wrong, however near it is."""
+    """For integers and booleans, how many elements differ on the sample where that share is greatest."""
     elements: int | None = None
-    """For integers and booleans, how many were compared."""
+    """For integers and booleans, how many elements that sample has."""
 
 
 @dataclass(frozen=True)
@@ -42,28 +41,43 @@ class Measurement(NamedTuple):
     unmeasured: Sequence[Unmeasured]
 
 
-def measure(reference: Recording, runs: Sequence[Outputs]) -> Measurement:
-    """Hold the outputs of a variant, one run for each of the recording's feeds, against the recorded ones."""
-    results: list[Measured | Unmeasured] = []
-    for name in reference.cases[0].outputs:
-        pairs = [(case.outputs[name], run[name]) for case, run in zip(reference.cases, runs, strict=True)]
-        results.append(Unmeasured(name, _RANDOM) if name in reference.unstable else _measure_output(name, pairs))
-    return Measurement(
-        [result for result in results if isinstance(result, Measured)],
-        [result for result in results if isinstance(result, Unmeasured)],
-    )
+class Reference:
+    """The outputs of a model in fp32, and how to judge each."""
+
+    def __init__(self, recording: Recording, facts: Mapping[str, OutputFacts], kinds: Mapping[str, str]) -> None:
+        self.cases, self._kinds, self._random = recording.cases, kinds, recording.unstable
+        answers = [recording.repeatable(case) for case in self.cases]
+        is_real = not all(case.generated for case in self.cases)
+        metrics = quality.survey(lambda: answers, facts, kinds, is_centred=is_real)
+        self.metrics = {name: replace(metric, has_cosine=bool(metric.readings)) for name, metric in metrics.items()}
+
+    def measure(self, runs: Sequence[Outputs]) -> Measurement:
+        """Judge the outputs of a converted model, with one run for each sample."""
+        pairs = list(zip(self.cases, runs, strict=True))
+        found = quality.measure(self.metrics, ((case.feed, case.outputs, run) for case, run in pairs))
+        measured = [
+            _with_changes(each, [(case.outputs[each.output], run[each.output]) for case, run in pairs])
+            for each in found
+            if each.error or not self._is_silent(each.output)
+        ]
+        names = {each.output for each in measured}
+        unmeasured = [Unmeasured(name, self._why_not(name)) for name in self.cases[0].outputs if name not in names]
+        return Measurement(measured, unmeasured)
+
+    def _is_silent(self, name: str) -> bool:
+        return not any(compare(name, case.outputs[name], case.outputs[name]).conclusive for case in self.cases)
+
+    def _why_not(self, name: str) -> str:
+        if self._kinds.get(name) == "ignore":
+            return IGNORED
+        return RANDOM if name in self._random else _SILENT
 
 
-def _measure_output(name: str, pairs: Sequence[tuple[Any, Any]]) -> Measured | Unmeasured:
-    differences = [compare(name, expected, actual) for expected, actual in pairs]
-    overall = worst(differences)
-    if not overall.conclusive and not overall.max_rel:
-        return Unmeasured(name, _SILENT)
-    cosine = min((difference.cosine for difference in differences if difference.conclusive), default=None)
+def _with_changes(found: Quality, pairs: Sequence[tuple[Any, Any]]) -> Measured:
     if not all(isinstance(expected, np.ndarray) and expected.dtype.kind in "iub" for expected, _ in pairs):
-        return Measured(name, overall.max_rel, cosine)
+        return Measured(**vars(found))
     most = max((_count_changes(expected, actual) for expected, actual in pairs), key=_Changes.rank)
-    return Measured(name, overall.max_rel, cosine, most.changed, most.elements)
+    return Measured(**vars(found), changed=most.changed, elements=most.elements)
 
 
 class _Changes(NamedTuple):

@@ -13,8 +13,8 @@ from onnxopt.graph import Array
 from onnxopt.passes.precision.recast import tentatively
 from onnxopt.passes.quantization.forms import Border, Form, Offer, Quantizer
 from onnxopt.passes.quantization.sites import Site
-from onnxopt.runtime.fidelity import Bounds, Fidelity, share_of
 from onnxopt.runtime.isolation import progress_bar
+from onnxopt.runtime.quality import Quality
 from onnxopt.workflows.precision import Request
 from onnxopt.workflows.precision.search import Levels, Move, Problem
 from onnxopt.workflows.quantization import instruments, runs
@@ -32,15 +32,9 @@ _REFINING_OPERATIONS = 8e11  # for the trials that take moves back
 _REFINEMENTS, _WORTH_REFINING = (2, 6), 0.7
 
 
-def used(outputs: Sequence[Fidelity], request: Request) -> Array:
-    """Each output's share of the squared error that it may have. `max_error` replaces the bounds that are not given."""
-    if request.max_error is None:
-        return np.array([output.used(Bounds.of(request.bounds)) for output in outputs])
-    given = Bounds.of({"cosine": 0, "agreement": 0, "overlap": 0, **request.bounds})
-    shares = (share_of(output.error, request.max_error) ** 2 for output in outputs)
-    return np.array(
-        [max(share, output.used(given) * bool(request.bounds)) for share, output in zip(shares, outputs, strict=True)]
-    )
+def used(outputs: Sequence[Quality], request: Request) -> Array:
+    """Each output's share of the squared error that it may have."""
+    return np.array([request.used(output) for output in outputs])
 
 
 @dataclass(frozen=True)
@@ -76,7 +70,7 @@ class Choice(Problem):
                 self._neighbours[places[first]].append((places[second], ns))
                 self._neighbours[places[second]].append((places[first], ns))
         self._trials: dict[Levels, Array] = {}
-        self.held_back: dict[Levels, list[Fidelity]] = {}
+        self.held_back: dict[Levels, list[Quality]] = {}
 
     def forms(self, levels: Levels) -> dict[Site, Form]:
         pairs = ((offer, level) for group, level in zip(self._groups, levels, strict=True) for offer in group)
@@ -110,7 +104,7 @@ class Choice(Problem):
     def _rounding(self, done: float) -> None:
         self._workspace.say(f"Rounding the weights {progress_bar(done)}")
 
-    def _grade(self, file: Path, exam: Exam, title: str) -> list[Fidelity]:
+    def _grade(self, file: Path, exam: Exam, title: str) -> list[Quality]:
         return self._workspace.child.call(runs.grade, file, exam, title, progress=self._workspace.progress)
 
     def may_refine(self, errors: Array, trials: int) -> bool:
@@ -126,8 +120,8 @@ class Choice(Problem):
         groups, exam, workspace = self._groups, self._exams.calibration, self._workspace
         affordable = _BLAME_OPERATIONS / len(groups) / self._operations
         feeds = spread(exam.feeds, int(np.clip(affordable, *_BLAME_FEEDS)))
-        standards = {name: replace(each, temperature=_BLAME_TEMPERATURE) for name, each in exam.standards.items()}
-        exam = replace(exam, feeds=feeds, standards=standards, margin=0)
+        metrics = {name: each.softened(_BLAME_TEMPERATURE) for name, each in exam.metrics.items()}
+        exam = replace(exam, feeds=feeds, metrics=metrics, margin=0)
         with (
             instruments.switched(self._model, [{offer.site: offer.forms[0] for offer in group} for group in groups]),
             instruments.saved(self._model, self._workspace) as file,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnxopt.runtime.fidelity import Bounds, Fidelity
+from onnxopt.runtime.quality import Bounds, Quality
 from onnxopt.workflows.precision import Kept
 from onnxopt.workflows.precision.rounding import Unmeasured
 
@@ -24,7 +24,7 @@ class Quantization:
     """How many products, convolutions and tables have each form."""
     wide: Sequence[Kept] = ()
     """The others."""
-    outputs: Sequence[Fidelity] = ()
+    outputs: Sequence[Quality] = ()
     """On the feeds that were held back."""
     unmeasured: Sequence[Unmeasured] = ()
     bounds: Bounds | None = None

@@ -10,12 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxopt.graph.output_facts import OutputFacts
 from onnxopt.passes.quantization.statistics import Collector, Statistics, Window
-from onnxopt.runtime import fidelity
+from onnxopt.runtime import quality
 from onnxopt.runtime.comparison import Tolerance, compare_outputs
-from onnxopt.runtime.fidelity import Fidelity, Standard
 from onnxopt.runtime.isolation import notify, progress_bar
 from onnxopt.runtime.ort import OrtRunner
+from onnxopt.runtime.quality import Metric, Quality
 from onnxopt.runtime.runner import Feed, Outputs
 from onnxopt.workflows.quantization.samples import read
 
@@ -34,7 +35,7 @@ class Exam:
 
     feeds: Sequence[Path]
     libraries: Sequence[Path]
-    standards: Mapping[str, Standard]
+    metrics: Mapping[str, Metric]
     random: Sequence[str] = ()
     """The outputs that differ from run to run."""
     margin: float = 0
@@ -53,21 +54,20 @@ def _with_progress(title: str, feeds: Sequence[Path]) -> Iterator[Path]:
         yield feed
 
 
-def set_exam(model: Path, exam: Exam, kinds: Mapping[str, str]) -> Exam:
+def set_exam(model: Path, exam: Exam, facts: Mapping[str, OutputFacts], kinds: Mapping[str, str]) -> Exam:
     """Record the model's answers, and find how to read each output."""
     with OrtRunner(model, custom_op_libs=exam.libraries) as runner:
         first = read(exam.feeds[0])
         again = compare_outputs(runner.run(first), runner.run(first), Tolerance())
         random = [difference.output for difference in again if not difference.agrees]
+        for feed in _with_progress("Recording the answers", exam.feeds):
+            _answer(feed).write_bytes(pickle.dumps(runner.run(read(feed))))
 
-        def answers() -> Iterator[Outputs]:
-            for feed in _with_progress("Recording the answers", exam.feeds):
-                outputs = runner.run(read(feed))
-                _answer(feed).write_bytes(pickle.dumps(outputs))
-                yield outputs
+    def answers() -> Iterator[Outputs]:
+        return (read(_answer(feed)) for feed in _with_progress("Finding the outputs' scales", exam.feeds))
 
-        standards = fidelity.standards(answers(), {**kinds, **dict.fromkeys(random, "ignore")})
-    return replace(exam, standards=standards, random=random)
+    metrics = quality.survey(answers, facts, {**kinds, **dict.fromkeys(random, "ignore")})
+    return replace(exam, metrics=metrics, random=random)
 
 
 def calibrate(
@@ -83,21 +83,22 @@ def calibrate(
     return [collector.result() for collector in collectors]
 
 
-def _grade(runner: OrtRunner, exam: Exam, title: str, more: Feed) -> list[Fidelity]:
-    def runs() -> Iterator[tuple[Outputs, Outputs]]:
+def _grade(runner: OrtRunner, exam: Exam, title: str, more: Feed) -> list[Quality]:
+    def runs() -> Iterator[tuple[Feed, Outputs, Outputs]]:
         for feed in exam.feeds:
             notify(title)
-            yield read(_answer(feed)), runner.run({**read(feed), **more})
+            sample = read(feed)
+            yield sample, read(_answer(feed)), runner.run({**sample, **more})
 
-    return fidelity.measure(exam.standards, runs(), exam.margin)
+    return quality.measure(exam.metrics, runs(), exam.margin)
 
 
-def grade(model: Path, exam: Exam, title: str) -> list[Fidelity]:
+def grade(model: Path, exam: Exam, title: str) -> list[Quality]:
     with OrtRunner(model, custom_op_libs=exam.libraries, literal_pairs=exam.is_simulated) as runner:
         return _grade(runner, exam, title, {})
 
 
-def grade_switched(model: Path, exam: Exam, switch: str, positions: int) -> list[list[Fidelity]]:
+def grade_switched(model: Path, exam: Exam, switch: str, positions: int) -> list[list[Quality]]:
     """For each position of the model's further input."""
     with OrtRunner(model, custom_op_libs=exam.libraries, literal_pairs=exam.is_simulated) as runner:
         return [

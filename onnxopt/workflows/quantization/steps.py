@@ -13,12 +13,12 @@ from onnxopt.errors import InputError
 from onnxopt.graph import Model, Node
 from onnxopt.passes.quantization.forms import Form, Observations, Offer, Quantizer
 from onnxopt.passes.quantization.sites import Site, stored
-from onnxopt.runtime.fidelity import Bounds, resolve_kinds
+from onnxopt.runtime.quality import resolve_kinds, with_measures
 from onnxopt.runtime.runner import RunError
 from onnxopt.targets.target import Target
 from onnxopt.workflows import precision
 from onnxopt.workflows.precision import Kept, Request
-from onnxopt.workflows.precision.rounding import Unmeasured
+from onnxopt.workflows.precision.rounding import IGNORED, RANDOM, Unmeasured
 from onnxopt.workflows.precision.search import fastest, search
 from onnxopt.workflows.quantization import instruments, runs
 from onnxopt.workflows.quantization.choice import Choice, Exams, used
@@ -47,7 +47,7 @@ class Quantizing:
         self.warnings = list(_doubts(self._samples))
         self.result = Quantization(
             precision=request.precision,
-            bounds=Bounds.of(request.bounds) if request.bounds or request.max_error is None else None,
+            bounds=request.least if request.bounds or request.max_error is None else None,
             max_error=request.max_error,
             calibration_feeds=len(self._samples.calibration),
             held_back_feeds=len(self._samples.held_back),
@@ -61,15 +61,17 @@ class Quantizing:
         exam = Exam(feeds, session.feeding.libraries, {})
         with instruments.saved(model, session) as file:
             try:
-                exam = session.child.call(runs.set_exam, file, exam, self._kinds, progress=session.progress)
+                arguments = file, exam, session.output_facts, self._kinds
+                exam = session.child.call(runs.set_exam, *arguments, progress=session.progress)
             except RunError as error:
                 raise InputError(f"Quantizing needs runs of the model, which fails on the inputs: {error}") from error
         unmeasured = [
-            Unmeasured(name, self._why_unmeasured(name, exam)) for name in self._outputs if name not in exam.standards
+            Unmeasured(name, self._why_unmeasured(name, exam)) for name in self._outputs if name not in exam.metrics
         ]
-        if not exam.standards:
+        if not exam.metrics:
             first = unmeasured[0]
             raise InputError(f"No output can be judged. For {first.output!r}, {first.reason}. Give other --inputs.")
+        exam = replace(exam, metrics=with_measures(exam.metrics, self._request.bounds))
         self.result = replace(self.result, unmeasured=unmeasured)
         self.warnings += [
             f"The error of {each.output!r} is not measured: {each.reason}."
@@ -81,8 +83,8 @@ class Quantizing:
 
     def _why_unmeasured(self, output: str, exam: Exam) -> str:
         if self._kinds.get(output) == "ignore":
-            return "--kind leaves it out"
-        return "it differs from run to run" if output in exam.random else "it is empty on these inputs, or no tensor"
+            return IGNORED
+        return RANDOM if output in exam.random else "it is empty on these inputs"
 
     def quantize(self, model: Model, exams: Exams, target: Target) -> None:
         """Edit the model in place, or raise AbandonedError."""

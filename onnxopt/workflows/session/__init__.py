@@ -14,9 +14,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxopt import graph
+from onnxopt.analysis.outputs import output_facts
 from onnxopt.analysis.shapes import Shapes as Types
 from onnxopt.analysis.sizes.space import size_space
 from onnxopt.errors import InputError
+from onnxopt.graph.output_facts import OutputFacts
 from onnxopt.runtime import feeds
 from onnxopt.runtime.feeds.files import Inputs, checked_feed, read_feeds
 from onnxopt.runtime.feeds.interface import input_specs
@@ -202,6 +204,12 @@ class Session(Workspace):
         model = self._opened()
         found = size_space(model, Types(model).body)
         return replace(found, roles={**declared.roles, **found.roles})  # types leave out the tensors of a sequence
+
+    @functools.cached_property
+    def output_facts(self) -> dict[str, OutputFacts]:
+        """What the original's graph tells of each output. Rewrites can hide that."""
+        Types(model := self._opened())
+        return output_facts(model)
 
     def fed_with(self, given: Sequence[Feed]) -> Session:
         """The same model in the same workspace, for a step that is to use these feeds and keep its own warnings."""
