@@ -13,15 +13,15 @@ from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.runtime.runner import Feed
 from onnxopt.workflows.precision.halves import convert
 from onnxopt.workflows.precision.request import Request
-from onnxopt.workflows.session import Workspace
+from onnxopt.workflows.session import Session
 
 
 class Converter:
     """It needs the recipe and the kept nodes of the final conversion, or it would choose other nodes."""
 
-    def __init__(self, workspace: Workspace, request: Request, recipe: Recipe, kept: Collection[str]) -> None:
+    def __init__(self, session: Session, request: Request, recipe: Recipe, kept: Collection[str]) -> None:
         self.request, self._recipe, self._kept = request, recipe, kept
-        self._workspace = workspace
+        self._session = session
         self._copies: dict[Path, Path] = {}
 
     def copy_of(self, path: Path) -> Path:
@@ -31,9 +31,9 @@ class Converter:
         if path not in self._copies:
             self._remove_unused()
             model = graph.load(path)
-            with Workspace(self._workspace.progress) as trials:  # its files and its warnings are of no further use
-                convert(model, self.request, self._recipe, trials, self._kept)
-            self._copies[path] = self._workspace.new_folder() / "converted.onnx"
+            quiet = self._session.fed_with(self._session.given)  # its warnings are of no further use
+            convert(model, self.request, self._recipe, quiet, self._kept)
+            self._copies[path] = self._session.new_folder() / "converted.onnx"
             graph.save(model, self._copies[path])
         return self._copies[path]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shutil
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -185,7 +186,9 @@ def _plan(
         rules = policy.assess(model, to, {}, named)
         unmeasured = _all_outputs(model, f"ONNX Runtime cannot run the model ({error})")
         return rules, _Choice(policy.worthwhile(rules.candidates), set(), unmeasured)
-    return rules, _Search(bench, rules, request, session.say).choose()
+    choice = _Search(bench, rules, request, session.say).choose()
+    shutil.rmtree(bench.file.parent, ignore_errors=True)
+    return rules, choice
 
 
 def _all_outputs(model: Model, reason: str) -> Measurement:
