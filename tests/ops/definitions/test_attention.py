@@ -239,3 +239,32 @@ def test_what_is_not_covered_is_refused():
     refused("scale", ROTARY, x, np.array([0]), *tables(), scale=2.0)
     refused("each pair", ROTARY, x, np.array([0]), *tables(), rotary_embedding_dim=8, num_heads=2)
     refused("no output 3", "Attention", *[cache(2)] * 3, outputs="y _ _ scores", qk_matmul_output_mode=1, opset=23)
+
+
+LEFT_PADDED = np.array([[0, 0, 1], [0, 0, 0]], np.int32)
+LEAST = float(np.finfo(np.float32).min)
+
+
+def hiding(value):
+    """The left padding as a bias."""
+    return np.where(LEFT_PADDED[:, None, None], 0, np.full((2, 1, 3, 3), value)).astype(np.float32)
+
+
+@needs_runtime("1.32")
+@pytest.mark.parametrize("penalty", [-1e9, LEAST, -np.inf])
+@pytest.mark.parametrize("unidirectional", [0, 1])
+@PRECISIONS
+def test_queries_whose_keys_are_all_masked(penalty, unidirectional, dtype, tolerance):
+    attrs = {"num_heads": 2, "unidirectional": unidirectional, "mask_filter_value": penalty, "tolerance": tolerance}
+    agrees(ATTENTION, tokens(2, dtype=dtype), *projection(dtype=dtype), LEFT_PADDED, **attrs)
+    agrees(MULTI_HEAD, *(tokens(2, dtype=dtype) for _ in range(3)), None, LEFT_PADDED, **attrs)
+
+
+@needs_runtime("1.32")
+@pytest.mark.parametrize("value", [-1e9, LEAST, -np.inf])
+def test_queries_whose_keys_a_bias_hides(value):
+    agrees(MULTI_HEAD, tokens(2), tokens(2), tokens(2), None, None, hiding(value), num_heads=2, unidirectional=1)
+    operands = tokens(2), tokens(1), tokens(1), None, None, int32([2, 2], "B"), int32(3), None, None, None
+    for softcap in (0.0, 5.0):
+        attrs = {"num_heads": 2, "kv_num_heads": 1, "softcap": softcap}
+        agrees(GROUP_QUERY, *operands, hiding(value), outputs=WITH_CACHE, **attrs)

@@ -3,9 +3,10 @@
 import itertools
 
 import numpy as np
+import onnx.reference
 import pytest
 
-from tests.ops.definitions.oracle import PRECISIONS, RNG, Dynamic, Weight, agrees, floats, refused
+from tests.ops.definitions.oracle import PRECISIONS, RNG, Dynamic, Weight, agrees, call, expanded, floats, refused
 
 OPSETS = pytest.mark.parametrize("opset", [11, 13, 17, 21, 23])
 
@@ -89,3 +90,10 @@ def test_fused_gemm(activation, parameters):
 
 def test_an_unknown_activation_is_refused():
     refused("no output 0", "com.microsoft.FusedGemm", floats(3, 8), floats(8, 5), activation="ScaledTanh")
+
+
+def test_an_fp16_product_shrinks_before_it_can_overflow():
+    x = np.full((2, 64), 100, np.float16)
+    model, feed = call("com.microsoft.FusedMatMul", x, x, transB=1, alpha=1 / 64)
+    (y,) = onnx.reference.ReferenceEvaluator(expanded(model)).run(None, feed)
+    np.testing.assert_allclose(y, 10000, rtol=1e-3)
