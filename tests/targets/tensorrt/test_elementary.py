@@ -1,9 +1,11 @@
 """Standard operators that are spelled out for TensorRT: each computes the same, and builds only afterwards."""
 
+import numpy as np
 import onnx
+import onnx.reference
 import pytest
 
-from tests.support import assert_same, check, ops, optimized, parse
+from tests.support import assert_same, check, ops, optimized, parse, session
 
 IMAGE, ROWS = "float[N,4,7,6] x", "float[N,6] x"
 
@@ -56,6 +58,8 @@ REWRITTEN = {
     "identity": case("float[N,T] x", 2, "y = EyeLike<k=1>(x)"),
     "crop and pad": case("float[N,H,W] x", 3, "y = CenterCropPad<axes=[-1,1]>(x, s)", "int64[2] s = {3,4}"),
     "determinant": case("float[N,3,3] x", 1, "y = Det(x)"),
+    "determinant of one matrix": case("float[4,4] x", 0, "y = Det(x)"),
+    "determinant of halves": case("float16[N,2,2] x", 1, "y = Det(x)", kind="float16"),
     "cumulative product": case(ROWS, 2, "y = CumProd(x, a)", "int64 a = {1}", 26),
     "reverse product": case(ROWS, 2, "y = CumProd<reverse=1, exclusive=1>(x, a)", "int64 a = {-1}", 26),
     "remainder": case(f"{ROWS}, float[N,6] d", 2, "y = Mod(x, d)", opset=28),
@@ -127,3 +131,35 @@ def test_what_builds_or_has_no_exact_form_stays(name):
 def test_a_resize_that_shrinks_still_antialiases():
     (resize,) = check(parse(*enlarged("1,1,2,0.5")), at=[(2, 4, 6)], target="tensorrt").graph.node
     assert "antialias" in {attribute.name for attribute in resize.attribute}
+
+
+@pytest.mark.parametrize("order", [1, 2, 3, 4])
+def test_determinants_of_singular_permuted_and_distant_matrices(order):
+    rng = np.random.default_rng(order)
+    small = rng.integers(-1, 2, (200, order, order))
+    distant = np.concatenate([rng.standard_normal((50, order, order - 1)) * 2 + 3000, np.ones((50, order, 1))], 2)
+    result = session(optimized(parse(*case(f"float[N,{order},{order}] x", 1, "y = Det(x)")), target="tensorrt"))
+    for x in (np.float32(small), np.float32(distant)):
+        expected = np.linalg.det(np.float64(x))
+        np.testing.assert_allclose(result.run(None, {"x": x})[0], expected, atol=1e-3 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize(
+    ("text", "feed"),
+    [
+        (
+            case("float16[1,4,2,2] x", 4, "y = LRN<size=17>(x)", kind="float16"),
+            {"x": np.full((1, 4, 2, 2), 300, np.float16)},
+        ),
+        (
+            case("float16[N,2] x, int64[N] i", 0, "y = NegativeLogLikelihoodLoss(x, i)", kind="float16"),
+            {"x": np.full((9000, 2), -10, np.float16), "i": np.zeros(9000, np.int64)},
+        ),
+    ],
+    ids=["squares", "sum"],
+)
+def test_the_parts_of_an_fp16_operator_do_not_overflow(text, feed):
+    result = onnx.reference.ReferenceEvaluator(optimized(parse(*text), target="tensorrt"))
+    (y,) = result.run(None, feed)
+    expected = 10 if "i" in feed else 300 / (1 + 1e-4 / 17 * 4 * 300**2) ** 0.75
+    np.testing.assert_allclose(y, expected, rtol=2e-3)

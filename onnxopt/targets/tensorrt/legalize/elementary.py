@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 
 import numpy as np
 from onnx import TensorProto
@@ -13,10 +12,11 @@ from onnxopt.graph.types import FLOATS
 from onnxopt.ops import integers
 from onnxopt.ops.parameters import normalized, numbers
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.targets.tensorrt.legalize.widening import computed_in_fp32
 
 INT64 = TensorProto.INT64
 MAX_DETERMINANT = 4
-"""The order of a matrix. Its determinant has the factorial of this many terms."""
+"""The order of a matrix. Its elimination takes a few nodes for each pair of rows."""
 _LRN_SIZES, _LRN_LEAST_BETA = range(1, 16, 2), 0.01
 
 
@@ -51,23 +51,48 @@ def crop_and_pad(node: Node, rw: Rewriter) -> Rewrite:
     return rw.op("Pad", cropped, pads=rw.op("Concat", before, rw.op("Sub", lack, before), axis=0), axes=axes)
 
 
+def _first_column(rw: Rewriter, row: Value) -> Value:
+    return rw.op("Slice", row, starts=[0], ends=[1], axes=[-1])
+
+
+def _pivoted(rw: Rewriter, rows: list[Value], product: Value) -> tuple[list[Value], Value]:
+    """The rows with the one that starts with the largest magnitude first, and the product negated for each swap."""
+    top, others = rows[0], []
+    for row in rows[1:]:
+        swaps = rw.op("Greater", rw.op("Abs", _first_column(rw, row)), rw.op("Abs", _first_column(rw, top)))
+        others.append(rw.op("Where", swaps, top, row))
+        top = rw.op("Where", swaps, row, top)
+        product = rw.op("Where", swaps, rw.op("Neg", product), product)
+    return [top, *others], product
+
+
 @rule("Det")
+@computed_in_fp32
 def determinant(node: Node, rw: Rewriter) -> Rewrite:
-    """Det(x) -> Σ sign(p) Π x[i, p(i)] over the permutations p, for a small matrix."""
+    """Det(x) -> the product of the pivots of a Gaussian elimination with row swaps, for a small matrix.
+
+    The terms of an expansion can be far larger than their sum, as they are for points that lie far from the origin.
+    """
     x = node.inputs[0]
     (order,) = numbers(x.shape[-1:])
     if not 0 < order <= MAX_DETERMINANT:
         return Refusal("the matrix is empty, or too large")
-    permutations = np.array(list(itertools.permutations(range(order))))
-    signs = np.linalg.det(np.eye(order)[permutations]).round().astype(np.float32)
-    terms = rw.op("Cast", rw.constant(signs), to=x.dtype)
-    for row in range(order):
-        entries = rw.op("Gather", x, rw.ints(row), axis=-2)
-        terms = rw.op("Mul", terms, rw.op("Gather", entries, rw.ints(permutations[:, row].tolist()), axis=-1))
-    return rw.op("ReduceSum", terms, axes=[node.output.rank], keepdims=0)
+    zero, one = rw.scalar(0, x.dtype), rw.scalar(1, x.dtype)
+    rows, product = [rw.op("Gather", x, rw.ints(row), axis=-2) for row in range(order)], one
+    for width in range(order, 1, -1):
+        (top, *others), product = _pivoted(rw, rows, product)
+        pivot = _first_column(rw, top)
+        product = rw.op("Mul", product, pivot)
+        divisor = rw.op("Where", rw.op("Equal", pivot, zero), one, pivot)  # the whole column is then zero
+        rows = []
+        for row in others:
+            multiple = rw.op("Mul", top, rw.op("Div", _first_column(rw, row), divisor))
+            rows.append(rw.op("Slice", rw.op("Sub", row, multiple), starts=[1], ends=[width], axes=[-1]))
+    return rw.op("Squeeze", rw.op("Mul", product, rows[0]), axes=[node.output.rank])
 
 
 @rule("CumProd")
+@computed_in_fp32
 def product_by_doubling(node: Node, rw: Rewriter) -> Rewrite:
     """CumProd(x) -> x times itself shifted by 1, that times itself shifted by 2, and so on, along a fixed axis."""
     y = node.inputs[0]
@@ -136,6 +161,7 @@ def fill_in_wider_type(node: Node, rw: Rewriter) -> Rewrite:
 
 
 @rule("LRN")
+@computed_in_fp32
 def normalize_responses(node: Node, rw: Rewriter) -> Rewrite:
     """LRN(x) -> x / (bias + alpha × the mean of x² over nearby channels)^beta, beyond TensorRT's limits."""
     x, size, beta = node.inputs[0], node.attrs["size"], node.attrs.get("beta", 0.75)
@@ -166,6 +192,7 @@ def normalize_by_batch(node: Node, rw: Rewriter) -> Rewrite:
 
 
 @rule("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+@computed_in_fp32
 def loss_by_gather(node: Node, rw: Rewriter) -> Rewrite:
     """The loss of scores s -> −weight[label] × s[label], reduced, after a LogSoftmax for the cross entropy."""
     scores, labels, weights = node.inputs[0], rw.op("Cast", node.inputs[1], to=INT64), node.input(2)

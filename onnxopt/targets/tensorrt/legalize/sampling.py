@@ -12,6 +12,7 @@ from onnxopt.graph import Node, NotConstant, Value
 from onnxopt.ops import conv_geometry
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.targets.tensorrt.legalize.widening import computed_in_fp32
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 MAX_SAMPLED = 1 << 28
@@ -39,6 +40,7 @@ def _normalized(rw: Rewriter, places: Value, size: Value, align_corners: bool = 
 
 
 @rule("AffineGrid")
+@computed_in_fp32
 def affine_grid(node: Node, rw: Rewriter) -> Rewrite:
     """AffineGrid(θ) -> θ[..., 0] x + θ[..., 1] y + ... + θ[..., −1], broadcast over the coordinates of each axis."""
     theta, sizes = node.inputs
@@ -89,6 +91,7 @@ def _deformed_samples(rw: Rewriter, node: Node) -> Value:
 
 
 @rule("DeformConv")
+@computed_in_fp32
 def deformable_conv(node: Node, rw: Rewriter) -> Rewrite:
     """DeformConv(x, w, offsets) -> w times what GridSample finds at each tap, for a 2-D image."""
     (x, weights, offsets), bias, groups = node.inputs[:3], node.input(3), node.attrs.get("group", 1)
