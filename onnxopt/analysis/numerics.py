@@ -7,6 +7,7 @@ A regrouping can go wrong in these ways, and there is a question for each:
     sum(x / 1024) @ W        -> sum(x) @ (W / 1024)    an activation leaves the fp16 range      `may_rescale`
     (x - 1.7e9) / 300 @ W    -> x @ W' + b'            large terms cancel after their rounding  `is_moderate`
     (log(x) @ V) @ W         -> log(x) @ (V @ W)       inf - inf is no longer computed          `may_be_infinite`
+    conv(x, [a, b])          -> conv(x, [a, b, 0])     an input's NaN reaches one more result   `may_spread_nan`
 
 Activations are unknown. The types with fp32's range or more are *wide*, and their activations are taken to stay
 within `HEADROOM` of 1, which leaves room for any factor within `HEADROOM` too. An fp16 activation may use its type's
@@ -21,9 +22,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxopt.graph import Array, Node, NotConstant, Value, parameter
+from onnxopt.analysis.attention import multiplies_activations
+from onnxopt.graph import Array, Node, NotConstant, UnknownRank, Value, parameter
 from onnxopt.graph.types import FLOATS
-from onnxopt.ops import Family, Linearity, operator, reduced_axes
+from onnxopt.ops import Family, Linearity, conv_geometry, operator, reduced_axes
+from onnxopt.ops.crossing import chain
 from onnxopt.symbolic import Dim, less_equal, product
 
 HEADROOM = 2.0**40
@@ -31,18 +34,24 @@ _HALF_MAX = float(np.finfo(np.float16).max)
 _HALF_SHRINK = 2.0**-4  # at this scale, fp16 values from 1e-3 up keep all their bits
 _MODERATE: dict[int, float] = {TensorProto.FLOAT16: 2.0**3, TensorProto.BFLOAT16: 1.0, TensorProto.FLOAT: 2.0**8}
 _MODERATE_DOUBLE = 2.0**20
-_REACH = 64  # values searched for a jump
+_REACH = 64  # operators in a row that are searched for a jump, and values that are searched for a pole
+_WIDEST_SEARCH = 4096  # values that are searched for a jump
 _DEPTH = 8  # operators searched for a bound
+_TILE_SPREAD = 3  # positions, for a convolution that has become a product with gathered tiles of 4 results
 
-_JUMPS = frozenset({
-    "Ceil", "Floor", "Round", "Mod", "Sign", "Shrink", "ThresholdedRelu", "NonZero", "OneHot", "Range", "Unique",
-    "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual",
-})  # fmt: skip
 _PICKS = frozenset({
     "Abs", "Neg", "Relu", "Max", "Min", "Where", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin", "TopK",
     "Compress", "GatherElements", "GatherND", "Pad", "Trilu", "DepthToSpace", "SpaceToDepth",
 })  # fmt: skip
-_CARRIERS = frozenset({"CastLike", "Dropout", "Scatter", "ScatterElements", "ScatterND", "BatchNormalization"})
+_CARRIERS = frozenset({
+    "CastLike", "Dropout", "Scatter", "ScatterElements", "ScatterND", "BatchNormalization",
+    "ai.onnx.ml::ArrayFeatureExtractor", "ai.onnx.ml::FeatureVectorizer", "ai.onnx.ml::Imputer",
+    "ai.onnx.ml::Normalizer", "ai.onnx.ml::Scaler",
+})  # fmt: skip
+_WINDOWS = frozenset({"AveragePool", "Conv", "ConvTranspose", "LpPool", "com.microsoft::FusedConv"})
+_OVER_ALL_POSITIONS = frozenset({
+    "GlobalAveragePool", "GlobalLpPool", "GroupNormalization", "InstanceNormalization",
+})  # fmt: skip
 _WITHIN_ONE = frozenset({"Cos", "Erf", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Softsign", "Tanh"})
 
 
@@ -75,24 +84,28 @@ def is_sensitive(value: Value) -> bool:
 
     The search ends at a contraction or a normalization, whose own rounding is up to the runtime.
     """
-    reached = [value]
-    for current in reached:
-        for reader, slot in current.uses:
-            if _jumps(reader, slot):
-                return True
-            fresh = [carrier for carrier in _carriers(reader, slot) if carrier not in reached]
-            reached += fresh[: _REACH - len(reached)]
+    level, reached = {value}, {value}
+    for _ in range(_REACH):
+        uses = [use for current in level for use in current.uses]
+        if any(_jumps(reader, slot) for reader, slot in uses):
+            return True
+        level = {carrier for reader, slot in uses for carrier in _carriers(reader, slot)} - reached
+        reached |= level
+        if not level or len(reached) > _WIDEST_SEARCH:
+            break
     return False
 
 
 def _jumps(node: Node, slot: int) -> bool:
     """Whether a node is a step function of one of its float operands."""
-    if node.inputs[slot].dtype not in FLOATS:
+    if node.inputs[slot].dtype not in FLOATS or node is node.graph.sink:
         return False
     if node.op in ("Cast", "CastLike"):
         return slot == 0 and node.output.dtype not in FLOATS
+    if node.op == "ai.onnx.ml::Imputer":  # which compares with a number, unless it replaces NaN
+        return not math.isnan(node.attrs.get("replaced_value_float", 0))
     is_scale_of_sizes = node.op in ("Resize", "Upsample") and slot > 0
-    return node.op in _JUMPS or is_scale_of_sizes
+    return operator(node).jumps or is_scale_of_sizes
 
 
 def _carriers(node: Node, slot: int) -> Iterator[Value]:
@@ -235,3 +248,74 @@ def _bound(value: Value, depth: int = _DEPTH) -> float:
 def _count(dims: Iterable[Dim]) -> float:
     count = product(dims)
     return count if isinstance(count, int) else math.inf
+
+
+# NaN and infinity in an input, which may stand for a pixel or a sample that is missing
+
+
+def may_spread_nan(x: Value, positions: int) -> bool:
+    """Whether it could show if a NaN or an infinity in x reached this many more positions along an axis.
+
+    A rewrite does that where it multiplies by zeros that it has filled in, or mixes the positions of a tile.
+    """
+    return may_be_infinite(x) or bool(raw_inputs(x, positions))
+
+
+def raw_inputs(x: Value, positions: int = 1) -> set[Value]:
+    """The float inputs whose NaN gets to x before the model itself has spread it by this many positions."""
+    return {source for source, spread in _spreads(x, positions).items() if spread < positions}
+
+
+def float_inputs(x: Value) -> set[Value]:
+    """The inputs whose NaN can get to x. Those of a Loop's body count too."""
+    return set(_spreads(x, 0))
+
+
+def _spreads(x: Value, limit: int) -> dict[Value, int]:
+    """For each float input of x, by how many positions its NaN spreads on the way, up to a limit.
+
+    The path that spreads it furthest counts, so in `x + conv(x)` that is the convolution.
+    """
+    widest, pending = {x: 0}, [x]
+    while pending:
+        value = pending.pop()
+        if not (node := value.producer):
+            continue
+        for operand in node.operands():
+            if not _may_hold_nan(operand) or widest.get(operand) == limit:
+                continue
+            spread = int(min(widest[value] + _spread_by(node, operand), limit))
+            if spread > widest.get(operand, -1):
+                widest[operand] = spread
+                pending.append(operand)
+    return {value: spread for value, spread in widest.items() if not value.producer and _may_hold_nan(value)}
+
+
+def _may_hold_nan(value: Value) -> bool:
+    return bool(value) and not value.const and (value.dtype in FLOATS or not value.dtype)
+
+
+def _spread_by(node: Node, operand: Value) -> float:
+    """How many more positions of a node's result are NaN than of its operand, along the axis with the most."""
+    try:
+        if node.op in _WINDOWS:
+            return max(conv_geometry(node).spans) - 1 if operand is node.inputs[0] else math.inf
+        is_summed_into_all_rows = node.op == "MatMul" and multiplies_activations(node) and operand is node.inputs[1]
+        if node.op in _OVER_ALL_POSITIONS or is_summed_into_all_rows or _is_repeated_over_positions(node, operand):
+            return math.inf
+        if node.op == "MatMul" and node.inputs[0].const and chain(operand)[0].made_by("Gather"):
+            return _TILE_SPREAD
+    except (NotConstant, UnknownRank):
+        pass
+    return 0
+
+
+def _is_repeated_over_positions(node: Node, operand: Value) -> bool:
+    """Whether an operand is one number, or one for each channel of an image or a signal, such as a style's."""
+    if operator(node).family is not Family.BROADCAST or operand.shape == node.output.shape:
+        return False
+    if product(operand.shape) == 1:
+        return True
+    is_by_channel = operand.rank == node.output.rank > 2 and product(operand.shape[2:]) == 1
+    is_statistic_of_rows = bool(operand.producer and operator(operand.producer).family is Family.REDUCE)
+    return is_by_channel and not (is_statistic_of_rows and operand.rank == 3)

@@ -12,7 +12,7 @@ import numpy as np
 from onnx import defs
 
 from onnxopt.graph import Node, Type, Value, schema
-from onnxopt.ops import arithmetic, kernels, reshapes, shapes, windows
+from onnxopt.ops import arithmetic, classical, kernels, reshapes, shapes, windows
 from onnxopt.ops.axes import contracting, indexing, mapping, normalizing
 from onnxopt.ops.axes.description import Describe
 from onnxopt.ops.definitions import is_defined
@@ -60,6 +60,8 @@ class Operator:
     axes: Describe | None = None
     """The role of each axis, which lets shuffles cross it; None if it depends on the layout."""
     linearity: Linearity = Linearity.NONE
+    jumps: bool = False
+    """Whether the last bit of a float operand can change the result by a whole step."""
 
     @property
     def only_moves(self) -> bool:
@@ -179,6 +181,17 @@ _ROWS: dict[str, Operator] = {
     "GroupNormalization InstanceNormalization LRN LpNormalization MeanVarianceNormalization": _other(shapes.same),
     "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike": Operator(pure=False),
 }
+# The domain of decision trees, linear models and their preprocessing.
+_CLASSICAL_ROWS: dict[str, Operator] = {
+    "Normalizer Scaler": _other(classical.as_floats),
+    "Binarizer Imputer": _other(shapes.same),
+    "ArrayFeatureExtractor": _other(classical.extracted_features),
+    "FeatureVectorizer": _other(classical.joined_features),
+    "OneHotEncoder": _other(classical.one_hot),
+    "LinearRegressor SVMRegressor TreeEnsemble TreeEnsembleRegressor": _other(classical.regression),
+    "LinearClassifier SVMClassifier TreeEnsembleClassifier": _other(classical.classification),
+    "CastMap CategoryMapper DictVectorizer LabelEncoder ZipMap": Operator(),
+}
 QUANTIZERS = frozenset({"QuantizeLinear", "DequantizeLinear", "DequantizePacked"})
 """These mark what a runtime should compute in low precision, so no pass folds or shares them."""
 # The axes of the operators whose family does not tell them.
@@ -211,6 +224,12 @@ _LINEARITY = {
     "AveragePool GlobalAveragePool ReduceMean Resize Upsample": Linearity.AVERAGING,
     "Flatten Gather Reshape Slice Squeeze Transpose Unsqueeze": Linearity.AVERAGING,
 }
+_JUMPS = (
+    "Ceil Floor Round Mod Sign Shrink ThresholdedRelu NonZero OneHot Range Unique",
+    "Equal Greater GreaterOrEqual Less LessOrEqual",
+    "ai.onnx.ml::Binarizer ai.onnx.ml::LabelEncoder ai.onnx.ml::OneHotEncoder",
+    "ai.onnx.ml::TreeEnsemble ai.onnx.ml::TreeEnsembleClassifier ai.onnx.ml::TreeEnsembleRegressor",
+)
 
 
 def _by_operator(column: Mapping[str, T]) -> dict[str, T]:
@@ -219,23 +238,26 @@ def _by_operator(column: Mapping[str, T]) -> dict[str, T]:
 
 def _table() -> dict[str, Operator]:
     table = _by_operator(_ROWS)
+    table |= {classical.PREFIX + op: row for op, row in _by_operator(_CLASSICAL_ROWS).items()}
     for op, axes in _by_operator(_AXES).items():
         table[op] = replace(table.get(op, Operator()), axes=axes)
     for op, linearity in _by_operator(_LINEARITY).items():
         table[op] = replace(table[op], linearity=linearity)
+    for op in " ".join(_JUMPS).split():
+        table[op] = replace(table.get(op, Operator()), jumps=True)
     return table
 
 
 _TABLE = _table()
 SYMBOLIC_OPS = tuple(op for op, row in _TABLE.items() if row.symbolic)
-_STANDARD, _UNKNOWN = Operator(), Operator(pure=False)
+_STANDARD, _FUSED, _UNKNOWN = Operator(), Operator(pure=False), Operator(pure=False, jumps=True)
 
 
 @functools.cache
 def _unlisted(op: str) -> Operator:
-    domain, separator, name = op.rpartition("::")
-    is_defined = defs.has(name, domain) if domain == "ai.onnx.ml" or not separator else False
-    return _STANDARD if is_defined else _UNKNOWN
+    if "::" not in op and defs.has(op):
+        return _STANDARD
+    return _FUSED if is_defined(op) else _UNKNOWN
 
 
 def operator(node: Node | str) -> Operator:
@@ -257,7 +279,8 @@ def is_removable(node: Node, opset: int) -> bool:
     """Whether nothing reads the node, and it is no unknown operator, which may have side effects."""
     if any(value.uses for value in node.outputs):
         return False
-    return node.op.startswith("onnxopt::") or schema(node.op, opset) is not None or is_defined(node.op)
+    is_known = schema(node.op, opset) is not None or classical.is_classical(node.op)
+    return is_known or node.op.startswith("onnxopt::") or is_defined(node.op)
 
 
 def is_pure(node: Node) -> bool:

@@ -6,7 +6,7 @@ import pytest
 
 from onnxopt.targets import TARGETS
 from tests.passes.programs import leaves, program
-from tests.support import check, ops, optimized
+from tests.support import check, ops, optimized, parse
 
 RNG = np.random.default_rng(0)
 
@@ -134,5 +134,36 @@ def test_fp16_constants_are_summed_in_fp32():
 
 @pytest.mark.parametrize(("dtype", "guards"), [("float", 0), ("float16", 1)])
 def test_the_guard_of_scores_that_could_overflow_stays(dtype, guards):
-    text = f"{dtype} q[2,4,8] {dtype} k[2,8,4]: p = Softmax(MatMul(q, k)); Where(IsNaN(p), {dtype}:0, p)"
+    text = f"{dtype} x[2,4,8]: p = Softmax(MatMul(x, T021(x))); MatMul(Where(IsNaN(p), {dtype}:0, p), x)"
     assert ops(optimized(program(text)))["IsNaN"] == guards
+
+
+STUMP = """ai.onnx.ml.TreeEnsembleRegressor<
+    n_targets=1, nodes_treeids=[0,0,0], nodes_nodeids=[0,1,2], nodes_featureids=[0,0,0],
+    nodes_modes=["BRANCH_LT","LEAF","LEAF"], nodes_values=[0.5,0.0,0.0], nodes_truenodeids=[1,0,0],
+    nodes_falsenodeids=[2,0,0], target_treeids=[0,0], target_nodeids=[1,2], target_ids=[0,0], target_weights=[1.0,2.0]
+>"""
+COLUMNS = " ".join(f"c{at} = Slice <starts=[{at}], ends=[{at + 1}], axes=[1]> (s)" for at in range(80))
+
+
+@pytest.mark.parametrize(
+    ("reader", "is_merged"),
+    [
+        (f"y = {STUMP}(s)", False),
+        (f"t = ai.onnx.ml.Scaler<offset=[1.0], scale=[2.0]>(s) y = {STUMP}(t)", False),
+        (f"t = ai.onnx.ml.ArrayFeatureExtractor(s, i) y = {STUMP}(t)", False),
+        (f"{COLUMNS} t = Concat<axis=1>({', '.join(f'c{at}' for at in range(79, -1, -1))}) y = {STUMP}(t)", False),
+        ("y = ai.onnx.ml.Binarizer<threshold=0.5>(s)", False),
+        ("y = ai.onnx.ml.Imputer<replaced_value_float=1.0, imputed_value_floats=[0.0]>(s)", False),
+        ("y = ai.onnx.ml.Imputer<replaced_value_float=nan, imputed_value_floats=[0.0]>(s)", True),
+        ("y = custom.Bucketize(s)", False),
+        ("y = com.microsoft.Gelu(s)", True),
+        ('y = ai.onnx.ml.Normalizer<norm="L2">(s)', True),
+    ],
+    ids=lambda case: str(case)[:30],
+)
+def test_no_rounding_moves_before_a_tree_or_an_unknown_operator(reader, is_merged):
+    model = parse(f"""<ir_version: 8, opset_import: ["" : 9, "ai.onnx.ml" : 3, "com.microsoft" : 1, "custom" : 1]>
+        g (float[N,80] x) => (float[N,?] y) <float a = {{13}}, float b = {{11}}, int64[1] i = {{3}}>
+        {{ m = Mul(x, a) s = Div(m, b) {reader} }}""")
+    assert ("Div" not in ops(optimized(model))) == is_merged

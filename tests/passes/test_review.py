@@ -11,7 +11,7 @@ from tests.passes.programs import program
 from tests.support import assert_same, check, ops, session
 
 DENSE = "x[1,128,384]: MatMul(Relu(MatMul(x, V[384,1536])), W[1536,384])"
-WIDE = "x[1,128,16,16]: Conv<pads=[1,1,1,1]>(x, W[128,128,3,3])"
+WIDE = "uint8 x[1,128,16,16]: Conv<pads=[1,1,1,1]>(Cast<to=1>(x), W[128,128,3,3])"
 """Winograd all but pays for it."""
 
 

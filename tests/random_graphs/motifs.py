@@ -27,6 +27,13 @@ def image(d, x):
     return x if fits else source(d, (d.dim(), d.choice([1, 2, 4, 16]), *d.dims(1, 2, 2)))
 
 
+def pixels(d, shape):
+    """An image from bytes, which has no NaN for a rewrite to spread, or now and then any other."""
+    if d.dtype.kind != "f" or d.chance(0.2):
+        return source(d, shape)
+    return d.op("Cast", d.input(shape, np.dtype(np.uint8), low=0), to=helper.np_dtype_to_tensor_dtype(d.dtype))
+
+
 def dense(d, x, filters=None):
     filters = filters or d.choice([1, 2, 3, 4, 6, 8, 16])
     weight = d.weight((x.shape[-1], filters), x.dtype, fan=x.shape[-1])
@@ -449,7 +456,7 @@ def wide_conv(d, _):
     require(d.dtype == np.float32)
     kernel = d.choice([[3], [4], [5], [7], [3, 3], [1, 3], [5, 1]])
     lengths = [d.choice([LENGTH + 12, d.randint(13, 17)]) * (6 if len(kernel) == 1 else 1) for _ in kernel]
-    x = source(d, (d.choice([1, 1, BATCH]), 64, *lengths))
+    x = pixels(d, (d.choice([1, 1, BATCH]), 64, *lengths))
     window = {d.choice(["strides", "dilations"]): [d.choice([1, 1, 2]) for _ in kernel]}
     return ops.conv(d, x, 64, kernel_shape=kernel, pads=[d.randint(0, k // 2) for k in kernel * 2], **window)
 
@@ -510,7 +517,8 @@ def quantized_residual(d, x):
 def lacking_in_tensorrt(d, x):
     require(d.opset >= 18 and x.dtype == np.float32 and x.rank)
     if d.chance(0.5):
-        return d.op("Det", source(d, (d.dim(), 2, 2)))
+        order = d.randint(1, 4)
+        return d.op("Det", source(d, (d.dim(), order, order)))
     return d.op("CenterCropPad", x, d.constant([d.randint(1, 5)]), axes=[d.axis(d.randrange(x.rank), x.rank)])
 
 
@@ -525,7 +533,7 @@ def enlarged_conv(d, x):
 
 
 def odd_channels(d, x):
-    x = source(d, (d.dim(), 2, d.dim(), d.choice([4, 6, 7])))
+    x = pixels(d, (d.dim(), 2, d.dim(), d.choice([4, 6, 7])))
     y = d.op(d.choice(["Relu", "Sigmoid"]), d.op("Conv", x, d.weight((18, 2, 1, 1), x.dtype)))
     y = d.op("Conv", y, d.weight((18, 1, 3, 3), x.dtype), d.weight((18,), x.dtype), group=18, pads=[1] * 4)
     return d.op("Conv", y, d.weight((d.choice([1, 3]), 18, 3, 3), x.dtype), pads=[1] * 4)

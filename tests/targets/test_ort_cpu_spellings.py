@@ -44,16 +44,15 @@ def test_other_enlargements_stay(text):
 
 
 def test_odd_channels_are_padded_through_what_works_by_channel():
-    depthwise = "Conv<group=18, pads=[1,1,1,1]>(Sigmoid(Conv(x, V[18,4,1,1], A[18])), D[18,1,3,3], B[18])"
-    result = forced(
-        "fill-blocks", f"x[N,4,H,K]: y = Clip({depthwise}, 0.1, 6.0); Conv(y, W[16,18,1,1]); Conv(y, U[32,18,1,1])"
-    )
+    depthwise = "Conv<group=18, pads=[1,1,1,1]>(Sigmoid(Conv(Cast<to=1>(x), V[18,4,1,1], A[18])), D[18,1,3,3], B[18])"
+    text = f"uint8 x[N,4,H,K]: y = Clip({depthwise}, 0.1, 6.0); Conv(y, W[16,18,1,1]); Conv(y, U[32,18,1,1])"
+    result = forced("fill-blocks", text)
     assert filter_shapes(result) == [(16, 32, 1, 1), (32, 1, 3, 3), (32, 4, 1, 1), (32, 32, 1, 1)]
 
 
 @pytest.mark.parametrize("tail", ["Conv(Softmax<axis=1>(y), W[16,18,1,1])", "Conv(y, W[16,18,1,1]); y"])
 def test_but_not_where_they_would_show(tail):
-    result = forced("fill-blocks", f"x[N,4,H,K]: y = Conv(x, V[18,4,1,1]); {tail}")
+    result = forced("fill-blocks", f"uint8 x[N,4,H,K]: y = Conv(Cast<to=1>(x), V[18,4,1,1]); {tail}")
     assert filter_shapes(result) == [(16, 18, 1, 1), (18, 4, 1, 1)]
 
 
@@ -61,7 +60,8 @@ def test_but_not_where_they_would_show(tail):
     ("width", "filters"), [(20, (15, 4, 3, 7)), (8, (12, 4, 3, 6)), (7, (3, 4, 3, 3)), ("K", (3, 4, 3, 3))]
 )
 def test_a_few_filters_compute_several_columns(width, filters):
-    result = forced("fill-blocks", f"x[N,4,H,{width}]: Conv<pads=[1,2,1,0], strides=[2,1]>(x, W[3,4,3,3], B[3])")
+    text = f"uint8 x[N,4,H,{width}]: Conv<pads=[1,2,1,0], strides=[2,1]>(Cast<to=1>(x), W[3,4,3,3], B[3])"
+    result = forced("fill-blocks", text)
     assert filter_shapes(result) == [filters]
 
 

@@ -16,6 +16,7 @@ from onnxopt.analysis.availability import Runtime, gaps
 from onnxopt.analysis.bodies import parts_of
 from onnxopt.graph import Builder, Graph, Model, Node, Tensor, Value, schema
 from onnxopt.ops import Family, operator
+from onnxopt.ops.classical import is_classical
 from onnxopt.passes.precision.formats import Format
 
 FLOAT = TensorProto.FLOAT
@@ -44,6 +45,8 @@ def data_slots(node: Node, dtype: int = FLOAT) -> list[int]:
 
 def gaps_opened(node: Node, source: int, target: int, opset: int, runtimes: Sequence[Runtime] = ()) -> set[str]:
     """Why a node that computes in the `source` type could not compute in the `target` type. Empty if it could."""
+    if is_classical(node.op):
+        return {"the operators of ai.onnx.ml have no 16-bit form"}
     if schema(node.op, opset) is None and (parts := parts_of(node)):
         if TensorProto.BFLOAT16 in (source, target):
             return {"ONNX Runtime's fused operators have no bf16 form"}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxopt.analysis.numerics import cannot_overflow
+from onnxopt.analysis.numerics import cannot_overflow, float_inputs, may_be_infinite, raw_inputs
 from onnxopt.graph import Node
+from onnxopt.ops.crossing import past_shuffles
 from onnxopt.passes.matchers.attention import scores_of
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 
@@ -30,4 +31,19 @@ def drop_nan_guard(node: Node, rw: Rewriter) -> Rewrite:
         is_last = scores.path[-1][0].op == "Add"
         if not (is_last and (mask < np.inf).all() and (mask > np.finfo(np.float16).min / 2).any(axis=-1).all()):
             return Refusal("the mask may hide a whole row")
+    if _may_catch_nan(node, scores.product):
+        return Refusal("the queries or the keys may be NaN or infinite where the values are not")
     return p
+
+
+def _may_catch_nan(guard: Node, product: Node) -> bool:
+    """Whether the guard keeps a NaN from the result. One that is in the values too gets there all the same."""
+    if any(map(may_be_infinite, product.inputs)):
+        return True
+    if not (sources := raw_inputs(product.inputs[0]) | raw_inputs(product.inputs[1])):
+        return False
+    probabilities = past_shuffles(guard.output)
+    mix = probabilities.sole_consumer
+    if not mix or mix.op != "MatMul" or mix.inputs[0] is not probabilities:
+        return True
+    return not sources <= float_inputs(mix.inputs[1])

@@ -7,7 +7,7 @@ import math
 import numpy as np
 
 from onnxopt.analysis.cost.work import work
-from onnxopt.analysis.numerics import may_be_infinite
+from onnxopt.analysis.numerics import may_spread_nan
 from onnxopt.graph import Array, Node, Tensor, Value
 from onnxopt.layout import Shuffle
 from onnxopt.ops import conv_geometry
@@ -67,8 +67,8 @@ def transposed_as_plain(node: Node, rw: Rewriter) -> Rewrite:
     ends = [zero_taps[axis] + geometry.pads[rank + axis] - extra[axis] for axis in range(rank)]
     if min(ends) < 0:
         return Refusal("its result is longer than its taps reach")
-    if any(zero_taps) and may_be_infinite(x):
-        return Refusal("its input may be infinite, and would meet the zeros that fill up the taps")
+    if any(zero_taps) and may_spread_nan(x, max(zero_taps)):
+        return Refusal("its input may be NaN or infinite, and would meet the zeros that fill up the taps")
     y = _by_phases(rw, x, weight, bias.const, geometry.strides)
     if not any((*starts, *ends)):
         return y

@@ -26,6 +26,7 @@ from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout import Step
 from onnxopt.ops import QUANTIZERS, Family, axis_of, conv_geometry, is_pure, operator, permutation, reduced_axes
+from onnxopt.ops.classical import is_classical
 from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
 from onnxopt.ops.parameters import numbers
 from onnxopt.symbolic import less_equal, product
@@ -160,7 +161,8 @@ class Pricer:
     def _own_kernel(self, node: Node, work: Work, copy: float) -> float:
         time = _CALL_NS + copy * _effort(node) + work.flops * _INNER_PRODUCT_SHARE / self.cpu.flops_per_ns
         time += spans.overhead(node, self.sizes)
-        if self.cpu.quantizes and work.flops and work.weights:  # its products get eight bits only if it is spelled out
+        has_weights = work.weights or is_classical(node.op)  # whose weights are attributes
+        if self.cpu.quantizes and work.flops and has_weights:  # its products get eight bits only if it is spelled out
             time += work.flops / self.cpu.flops_per_ns
         if node.op in SOFTMAXES and not is_better_in_parts(node):
             row_length = max(self.sizes.dim(node.output.shape[axis_of(node, -1)]), 1)

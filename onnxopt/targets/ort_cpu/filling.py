@@ -7,7 +7,7 @@ import functools
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.analysis.numerics import may_be_infinite
+from onnxopt.analysis.numerics import may_spread_nan
 from onnxopt.graph import Array, Node, Tensor, Value
 from onnxopt.layout import Shuffle
 from onnxopt.ops import conv_geometry
@@ -62,8 +62,10 @@ def pad_channels(node: Node, rw: Rewriter) -> Rewrite:
     while (reader := chain[-1].output.sole_consumer) and len(chain) < _LONGEST_CHAIN and _is_by_channel(reader):
         chain.append(reader)
     readers = chain[-1].output.consumers
-    if not readers or not all(map(_is_dense, readers)) or may_be_infinite(node.inputs[0]):
-        return Refusal("its channels do not end in dense convolutions, or zeros could meet an infinity")
+    if not readers or not all(map(_is_dense, readers)):
+        return Refusal("its channels do not end in dense convolutions")
+    if may_spread_nan(node.inputs[0], 1):
+        return Refusal("its input may be infinite, which the filters of zeros would turn into NaN")
     y = node.inputs[0]
     for link in chain:
         if link.op == "Conv":
@@ -92,15 +94,11 @@ def interleave_columns(node: Node, rw: Rewriter) -> Rewrite:
     x, weight, bias, geometry = node.inputs[0], node.inputs[1].const, node.input(2).const, conv_geometry(node)
     assert weight
     (batch, _, height, width), (filters, channels, rows, columns) = node.output.shape, weight.shape
-    counts = (k for k in range(block // max(filters, 1), 1, -1) if width // k * k == width)
-    if (
-        not (count := next(counts, 0))
-        or geometry.pads is None
-        or (geometry.strides[1], geometry.dilations[1]) != (1, 1)
-    ):
+    counts = [k for k in range(block // max(filters, 1), 1, -1) if width // k * k == width]
+    if not counts or geometry.pads is None or (geometry.strides[1], geometry.dilations[1]) != (1, 1):
         return Refusal("its filters fill half a block, or its columns do not divide evenly")
-    if may_be_infinite(x):
-        return Refusal("its input may be infinite, and would meet the zeros that fill up the taps")
+    if not (count := next((k for k in counts if not may_spread_nan(x, k - 1)), 0)):
+        return Refusal("its input may be NaN or infinite, and would meet the zeros that fill up the taps")
     shape = (filters * count, channels, rows, columns + count - 1)
     operands = [Tensor.derived(shape, functools.partial(_shifted, count=count), weight)]
     if bias:

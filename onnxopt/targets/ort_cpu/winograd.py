@@ -22,7 +22,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.analysis.numerics import may_be_infinite
+from onnxopt.analysis.numerics import may_spread_nan
 from onnxopt.graph import Array, Node, NotConstant, Value
 from onnxopt.layout import Shuffle
 from onnxopt.ops import conv_geometry
@@ -180,8 +180,8 @@ def winograd(node: Node, rw: Rewriter) -> Rewrite:
     tiles = rw.sizes.dim(tiling.tiles)
     if tiles < _LEAST_TILES:
         return Refusal("too few tiles share the larger weights")
-    if may_be_infinite(x):
-        return Refusal("its input may be infinite, which would spread over a tile")
+    if may_spread_nan(x, max((len(axis.a) - 1) * axis.dilation for axis in axes)):
+        return Refusal("its input may be NaN or infinite, which would spread over a tile")
     fills_blocks = not (filters % block or channels % block)
     has_few_tiles = tiles * _CHANNELS_PER_TILE <= min(filters, channels)
     multiply = _by_grouped_conv if fills_blocks and has_few_tiles else _by_batched_product

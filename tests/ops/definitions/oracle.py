@@ -60,7 +60,7 @@ def call(op, *operands, outputs="y", opset=18, **attrs):
             feed[label] = array = given.array
             dims = [name or size for name, size in zip((*given.names, *[None] * 8), array.shape, strict=False)]
             graph.input.append(helper.make_tensor_value_info(label, helper.np_dtype_to_tensor_dtype(array.dtype), dims))
-    imports = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    imports = [helper.make_opsetid(*entry) for entry in {"": opset, "com.microsoft": 1, "ai.onnx.ml": 3}.items()]
     return helper.make_model(graph, opset_imports=imports, ir_version=10 if opset < 23 else 11), feed
 
 
@@ -93,7 +93,7 @@ def agrees(op, *operands, tolerance=1e-5, **options):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
         scale = np.abs(want[np.isfinite(want)].astype(float)).max(initial=1)
         np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
-    _assert_types(model, feed, expected)
+    assert_types(model, feed, expected)
     for info, want in zip(result.graph.output, expected, strict=True):
         info.type.CopyFrom(helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(want.dtype), want.shape))
     onnx.checker.check_model(result, full_check=True)
@@ -107,7 +107,7 @@ def refused(reason, op, *operands, **options):
         expanded(model)
 
 
-def _assert_types(model, feed, outputs):
+def assert_types(model, feed, outputs):
     Shapes(editable := from_proto(model))
     sizes = {
         dim.atom: size

@@ -58,7 +58,7 @@ CASES = {
     "merged with a dense one": ("x[N,16]: MatMul(MatMul(x, v), W[64,8])", {"v": (16, 64)}, {}),
     "merged convolutions": ("x[1,8,16,16]: Conv(Conv(x, V[32,8,1,1]), w)", {"w": (8, 32, 3, 3)}, {}),
     "winograd": (
-        "x[1,64,18,18]: Conv(x, w)",
+        "uint8 x[1,64,18,18]: Conv(Cast<to=1>(x), w)",
         {"w": (64, 64, 3, 3)},
         {"target": "ort-cpu", "force": ("winograd",)},
     ),

@@ -13,7 +13,8 @@ CAUSAL = np.triu(np.full((4, 4), -np.inf, np.float32), 1)
     ("mask", "is_kept"), [("causal", False), ("hides_a_row", True), ("fed", True)], ids=lambda case: case
 )
 def test_a_nan_guard_goes_only_if_the_mask_leaves_every_row_something(mask, is_kept):
-    text = f"q[N,4,8] k[N,8,4] fed[4,4]: p = Softmax(Add(MatMul(q, k), {mask})); Where(IsNaN(p), 0.0, p)"
+    scores = f"Add(MatMul(x, T021(x)), {mask})"
+    text = f"x[N,4,8] fed[4,4]: p = Softmax({scores}); MatMul(Where(IsNaN(p), 0.0, p), x)"
     model = program(
         text, causal=CAUSAL, hides_a_row=CAUSAL + CAUSAL[::-1, ::-1] - np.diag([np.inf, 0, 0, 0]).astype("f")
     )

@@ -44,7 +44,9 @@ def test_a_convolution_with_fed_weights_keeps_its_rank():
     ],
 )
 def test_a_transposed_convolution_is_a_convolution_and_a_shuffle(inputs, attributes, kernel, fires):
-    result = leaves(f"{inputs}: ConvTranspose<{attributes}>(x, W[4,6,{kernel}], B[6])", force=("conv-2d",))
+    result = leaves(
+        f"uint8 {inputs}: ConvTranspose<{attributes}>(Cast<to=1>(x), W[4,6,{kernel}], B[6])", force=("conv-2d",)
+    )
     assert ("ConvTranspose" not in ops(result)) == fires
 
 
@@ -75,7 +77,7 @@ def test_a_product_as_a_convolution(channels, target, fires):
     ],
 )
 def test_winograd(inputs, attributes, kernel, fires):
-    text = f"{inputs}: Conv<{attributes}>(x, W[64,64,{kernel}], B[64])"
+    text = f"uint8 {inputs}: Conv<{attributes}>(Cast<to=1>(x), W[64,64,{kernel}], B[64])"
     result = leaves(text, target="ort-cpu", force=("winograd",))
     assert ("Gather" in ops(result)) == fires
     assert has_windowed_conv(result) != fires
@@ -93,6 +95,6 @@ def test_winograd(inputs, attributes, kernel, fires):
     ],
 )
 def test_winograd_multiplies_few_tiles_in_one_grouped_convolution(inputs, filters, groups):
-    text = f"{inputs}: Conv<pads=[1,1,1,1]>(x, W[{filters},64,3,3], B[{filters}])"
+    text = f"uint8 {inputs}: Conv<pads=[1,1,1,1]>(Cast<to=1>(x), W[{filters},64,3,3], B[{filters}])"
     result = leaves(text, target="ort-cpu", force=("winograd",), sizes={"H": 16, "W": 16})
     assert [helper.get_node_attr_value(n, "group") for n in result.graph.node if n.op_type == "Conv"] == groups

@@ -101,6 +101,7 @@ REWRITTEN = {
     "pooling indices": pool("kernel_shape=[3,2], strides=[2,3], pads=[1,1,1,0], ceil_mode=1", "float[N,2,H,W] x"),
     "dilated maximum": pool("kernel_shape=[2,3], dilations=[3,2], strides=[1,2], pads=[1,1,1,1]", results="y"),
     "dilated and strided": transposed_conv("strides=[1,2], dilations=[2,1], group=2, kernel_shape=[3,2]"),
+    "dilated and padded": transposed_conv("strides=[3,2], dilations=[2,3], pads=[1,0,0,1], output_padding=[2,1]"),
     "mask": bitwise("BitwiseAnd(p, c)"),
     "signed mask": bitwise("BitwiseXor(c, p)", "int32", 6, "-1,-77,1431655765,0"),
     "long mask": bitwise("BitwiseOr(p, c)", "int64", 7, "-8,4294967296,6,0"),

@@ -124,6 +124,7 @@ PASSES = (
         "trt-windows",
         (
             windows.dilate_kernel,
+            windows.dilate_input,
             windows.pool_by_taps,
             windows.norm_by_average,
             windows.pool_axis_by_axis,

@@ -7,11 +7,13 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
+from onnxopt.analysis.numerics import may_spread_nan
 from onnxopt.graph import Array, Node, NotConstant, Tensor, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import conv_geometry
+from onnxopt.ops.parameters import numbers
 from onnxopt.passes.dims import materialize, reshape
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 
@@ -28,6 +30,8 @@ def dilate_kernel(node: Node, rw: Rewriter) -> Rewrite:
     weights, window = node.inputs[1].const, conv_geometry(node)
     if not weights or max(window.strides) == 1 or max(window.dilations) == 1:
         return Refusal("it is not both strided and dilated, or its weights are not constant")
+    if may_spread_nan(node.inputs[0], max(window.spans) - 1):
+        return Refusal("its input may be NaN or infinite, and would meet the zeros between the weights")
     shape = (*weights.shape[:2], *window.spans)
 
     def dilated(kernel: Array) -> Array:
@@ -37,6 +41,21 @@ def dilate_kernel(node: Node, rw: Rewriter) -> Rewrite:
 
     kernel = rw.constant(Tensor.derived(shape, dilated, weights))
     return rw.like(node, node.inputs[0], kernel, dilations=None, kernel_shape=None).output
+
+
+@rule("ConvTranspose")
+def dilate_input(node: Node, rw: Rewriter) -> Rewrite:
+    """A ConvTranspose that is both strided and dilated -> one with unit strides, and zeros between its pixels."""
+    x, window = node.inputs[0], conv_geometry(node)
+    if max(window.strides) == 1 or max(window.dilations) == 1 or window.pads is None:
+        return Refusal("it is not both strided and dilated, or its padding depends on the size")
+    (channels,), count = numbers(node.inputs[1].shape[:1]), len(window.kernel)
+    # An output padding must be below the stride or the dilation, so it goes to the step that it suits.
+    extra = np.array(node.attrs.get("output_padding") or (0,) * count)
+    early = np.where(extra < window.strides, extra, 0)
+    ones = rw.constant(np.ones((channels, 1, *(1,) * count), helper.tensor_dtype_to_np_dtype(x.dtype)))
+    spaced = rw.op("ConvTranspose", x, ones, group=channels, strides=window.strides, output_padding=early.tolist())
+    return rw.like(node, spaced, strides=None, output_padding=(extra - early).tolist()).output
 
 
 def _taps(rw: Rewriter, pool: Node, x: Value, padding: float, steps: Value) -> Iterator[Value]:
