@@ -20,6 +20,13 @@ def is_classical(op: str) -> bool:
     return op.startswith(PREFIX)
 
 
+def coefficient_bytes(node: Node) -> int:
+    """The size of the weights that a linear model holds as attributes. It is 0 for any other node."""
+    if not is_classical(node.op):
+        return 0
+    return 4 * sum(len(node.attrs.get(name, ())) for name in ("coefficients", "support_vectors"))
+
+
 def _samples(x: Value) -> Dim:
     if x.rank not in (1, 2):
         raise NotConstant("the samples are no rows of a matrix")

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from onnxopt.analysis.shapes import Shapes, merge
 from onnxopt.graph import Journal, Node, Value
+from onnxopt.ops.classical import coefficient_bytes
 from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.ops.table import is_removable
 from onnxopt.passes.rules import GROWTH_BYTES, Rewriter
@@ -106,7 +107,8 @@ def _is_wide(node: Node) -> bool:
 
 def outgrows_constants(journal: Journal, mark: int, growth: float) -> bool:
     """Whether the constants that came into use outweigh those that fell out of use by more than a rewrite may."""
-    added = freed = 0
+    added = 0
+    freed = sum(coefficient_bytes(node) for node, slot, _ in journal.edits[mark:] if slot == Journal.REMOVED)
     for value, uses_gained in _uses_gained(journal, mark).items():
         if not value.const or not uses_gained:
             continue

@@ -26,7 +26,7 @@ from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout import Step
 from onnxopt.ops import QUANTIZERS, Family, axis_of, conv_geometry, is_pure, operator, permutation, reduced_axes
-from onnxopt.ops.classical import is_classical
+from onnxopt.ops.classical import coefficient_bytes
 from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
 from onnxopt.ops.parameters import numbers
 from onnxopt.symbolic import less_equal, product
@@ -161,9 +161,9 @@ class Pricer:
     def _own_kernel(self, node: Node, work: Work, copy: float) -> float:
         time = _CALL_NS + copy * _effort(node) + work.flops * _INNER_PRODUCT_SHARE / self.cpu.flops_per_ns
         time += spans.overhead(node, self.sizes)
-        has_weights = work.weights or is_classical(node.op)  # whose weights are attributes
-        if self.cpu.quantizes and work.flops and has_weights:  # its products get eight bits only if it is spelled out
-            time += work.flops / self.cpu.flops_per_ns
+        if self.cpu.quantizes and work.flops and (work.weights or coefficient_bytes(node)):
+            # Its products get eight bits only if it is spelled out.
+            time += work.flops / self.cpu.flops_per_ns + coefficient_bytes(node) / self.cpu.weight_bytes_per_ns
         if node.op in SOFTMAXES and not is_better_in_parts(node):
             row_length = max(self.sizes.dim(node.output.shape[axis_of(node, -1)]), 1)
             time += _SOFTMAX_ROW_NS * self.sizes.elements(node.output) / row_length
