@@ -135,7 +135,7 @@ class _Degrees:
         if (is_divided or reads_tiny) and self.of(node.output) < -_SAFE_DEGREE:
             self._tiny.update(node.outputs)
         is_large = any(self._as_term(value) > _SAFE_DEGREE for value in operands) or self.of(node.output) > _SAFE_DEGREE
-        if node.op in (*_MEANS, *_NORMS, *_RUNNING) and _is_long(node):
+        if node.op in (*_MEANS, *_NORMS, *_RUNNING) and _is_long(node) and not _is_group_norm(node):
             self.reasons[node] = ACCUMULATES
         elif is_large or is_divided or reads_tiny:
             self.reasons.setdefault(node, GROWS)
@@ -249,6 +249,11 @@ def _count(node: Node) -> Dim | None:
 def _is_long(node: Node) -> bool:
     count = _count(node)
     return not isinstance(count, int) or count > _MANY_TERMS
+
+
+def _is_group_norm(node: Node) -> bool:
+    """Exporters write one between two Reshapes. TensorRT fuses the three, with fp32 sums, unless a Cast parts them."""
+    return node.op == "InstanceNormalization" and node.inputs[0].made_by("Reshape") is not None
 
 
 def _sums_freely(node: Node) -> bool:
