@@ -8,7 +8,9 @@ from typing import TypeAlias
 from onnxopt.graph import Graph, Node, Type, Value
 from onnxopt.ops.parameters import normalized
 from onnxopt.ops.shapes import BOOL, INT64, precision
-from onnxopt.symbolic import Dim, Expr, less_equal, maximum, unknown
+from onnxopt.sizing.constraints import name_of
+from onnxopt.symbolic import Dim, Expr, broadcast, less_equal, maximum, unknown
+from onnxopt.symbolic.algebra import broadcast_operands
 
 Enter: TypeAlias = Callable[[Graph, Sequence[Type], bool], list[Type]]
 """enter(graph, input types, tentative) types a subgraph and gives its outputs' types. A tentative run is undone."""
@@ -44,23 +46,39 @@ def _depth(graph: Graph) -> int:
     return 1 + _depth(graph.owner.graph) if graph.owner else 0
 
 
+def _either_side_of_broadcast(before: Dim, after: Dim) -> Dim | None:
+    """A size that is `before` or `after`, if that is its broadcast with sizes of the inputs, as a state's batch is."""
+    own, operands = broadcast_operands(before), broadcast_operands(after)
+    added = tuple(name_of(size) for size in operands if size not in own)
+    if not (set(own) < set(operands) and all(added)):
+        return None
+    return broadcast(before, unknown(absorbed_by=added))
+
+
 def _invariant(body: Graph, initial: Sequence[Type], run: Callable[[list[Type]], list[Type]]) -> list[Type]:
     """Types that the state has before every iteration: assume that nothing changes, and give up what does."""
     if _depth(body) > _TENTATIVE_DEPTH:
         return [Type(known.dtype, container=known.container) for known in initial]
     state = [known._replace(data=None) for known in initial]
     varying: set[Dim] = set()
+    stretched: dict[Dim, Dim] = {}
+
+    def covering(before: Dim, after: Dim) -> Dim:
+        if before == after or before in varying or stretched.get(before) == after:
+            return before
+        if before not in stretched and (size := _either_side_of_broadcast(before, after)) is not None:
+            stretched[size] = after
+            return size
+        varying.add(size := unknown())
+        return size
+
     while True:
         previous, after = list(state), run(state)
         for i, (known, result) in enumerate(zip(previous, after, strict=True)):
             if known.shape is None or result.shape is None or len(known.shape) != len(result.shape):
                 state[i] = Type(known.dtype, container=known.container if known.container == result.container else b"")
                 continue
-            shape = tuple(
-                x if x == y or x in varying else unknown() for x, y in zip(known.shape, result.shape, strict=True)
-            )
-            varying.update(x for x, y in zip(shape, known.shape, strict=True) if x != y)
-            state[i] = Type(known.dtype, shape)
+            state[i] = Type(known.dtype, tuple(map(covering, known.shape, result.shape)))
         if state == previous:
             return state
 

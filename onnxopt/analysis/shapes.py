@@ -7,13 +7,14 @@ casts it so, and a computed size in a Reshape's target means itself if it is 0 o
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from onnxopt.analysis.control import CONTROL_FLOW, taken_branch
+from onnxopt.analysis.equalities import proven_sizes
 from onnxopt.analysis.inference import MALFORMED, infer, is_invalid
 from onnxopt.errors import InputError
 from onnxopt.graph import Builder, Graph, Journal, Model, Node, NotConstant, Type, UnknownRank, Value
-from onnxopt.graph.dimensions import symbol_name
+from onnxopt.graph.dimensions import axis_label, dimension_names, distinct_symbols
 from onnxopt.graph.functions import Functions
 from onnxopt.ops import Family, operator
 from onnxopt.ops.custom import custom_types
@@ -21,11 +22,13 @@ from onnxopt.ops.definitions import is_defined
 from onnxopt.ops.definitions.instantiate import instantiate
 from onnxopt.ops.schemas import from_type_proto
 from onnxopt.ops.shapes import constant_type, precision
-from onnxopt.symbolic import Dim, Expr, is_resolved, symbol, symbols
+from onnxopt.symbolic import Atom, Dim, Expr, is_resolved, substitute, symbol, symbols
+from onnxopt.symbolic.polynomial import from_atom
 
-__all__ = ["Shapes", "cannot_run", "constant_type", "merge"]
+__all__ = ["Shapes", "cannot_run", "constant_type", "merge", "typed_with"]
 
 _UNTYPED = Type()
+_PROOF_ROUNDS = 3  # each may make plain what the last could not see
 
 
 def _better(a: Dim, b: Dim) -> Dim:
@@ -54,11 +57,18 @@ def cannot_run(node: Node) -> bool:
     return all(any(map(cannot_run, branch.nodes)) for branch in branches)
 
 
-def _input_type(value: Value) -> Type:
-    def dim_for(axis: int, name: str) -> Dim:
-        return symbol(symbol_name(value.name or "", axis, name))
+def _input_type(value: Value, axis_symbols: Mapping[str, str]) -> Type:
+    def dim_for(axis: int, declared: str) -> Dim:
+        return symbol(axis_symbols[axis_label(value.name or "", axis)])
 
     return from_type_proto(value.info.type, dim_for) if value.info else _UNTYPED
+
+
+def _with_sizes(known: Type, sizes: Mapping[str, Dim]) -> Type:
+    def size_of(leaf: Atom) -> Dim:
+        return sizes.get(leaf.name, from_atom(leaf))
+
+    return known._replace(shape=known.shape and tuple(substitute(dim, size_of) for dim in known.shape))
 
 
 def _leaves(types: Sequence[Type]) -> set[object]:
@@ -76,16 +86,37 @@ def _same_sizes(a: Sequence[Type], b: Sequence[Type]) -> bool:
 
 
 class Shapes:
-    """Sets `Value.type` throughout a model."""
+    """Sets `Value.type` throughout a model.
+
+    Each dynamic axis of an input is its own symbol, until operators prove it equal to another. Only to choose examples
+    may `axis_symbols` give one symbol to several axes. Inputs that have their types keep them.
+    """
 
     merge = staticmethod(merge)
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, axis_symbols: Mapping[str, str] | None = None) -> None:
         self._opsets = model.opsets
         self.functions = Functions(model)
         self._cache: dict[Hashable, list[Type]] = {}
         self._trail: list[tuple[Value, Type]] | None = None
-        self._enter(model.graph, [_input_type(value) for value in model.graph.inputs], False)
+        graph = model.graph
+        if graph.inputs and all(value.type != _UNTYPED for value in graph.inputs):
+            self._enter(graph, [], False)
+            return
+        own_symbols = axis_symbols or distinct_symbols(graph)
+        self._enter(graph, [_input_type(value, own_symbols) for value in graph.inputs], False)
+        if not axis_symbols:
+            self._prove_equalities(graph, {own_symbols[label]: name for label, name in dimension_names(graph).items()})
+
+    def _prove_equalities(self, graph: Graph, names: Mapping[str, str]) -> None:
+        """Type the model again with what its operators prove of the axes that share a name."""
+        for _ in range(_PROOF_ROUNDS if len(set(names.values())) < len(names) else 0):
+            if not (proven := proven_sizes(graph, names)):
+                return
+            inputs = [_with_sizes(value.type, proven) for value in graph.inputs]
+            for value in _defined(graph):
+                value.type = _UNTYPED
+            self._enter(graph, inputs, False)
 
     def update(self, node: Node) -> bool:
         """Infer a node's outputs again, keeping what was known. Says whether any type changed."""
@@ -223,6 +254,19 @@ class Shapes:
             return None
         scratch.set_outputs(outputs, [])
         return scratch
+
+
+@contextlib.contextmanager
+def typed_with(model: Model, axis_symbols: Mapping[str, str]) -> Iterator[Shapes]:
+    """Within the block, the model's types are in terms of these symbols for its inputs' axes."""
+    before = {value: value.type for value in _defined(model.graph)}
+    for value in before:
+        value.type = _UNTYPED
+    try:
+        yield Shapes(model, axis_symbols)
+    finally:
+        for value, known in before.items():
+            value.type = known
 
 
 class _TypingBuilder(Builder):

@@ -1,4 +1,4 @@
-"""What each operator needs of its operands' sizes. Choosing example sizes reads this, and no rewrite does."""
+"""What each operator needs of its operands' sizes. It chooses example sizes, and a part of it proves sizes equal."""
 
 from __future__ import annotations
 

@@ -24,6 +24,7 @@ from onnxopt.runtime.runner import Feed, Outputs, RunError
 
 _CONFIRMING_SECONDS = 20.0
 _MOST_SETTINGS = 32
+_MOST_UNTIED, _MOST_UNTIED_TRIES = 6, 16
 
 
 def ort_child() -> Child:
@@ -36,6 +37,8 @@ class Case:
     outputs: Outputs
     sizes: dict[str, int]
     generated: bool
+    is_untied: bool = False
+    """Whether we made axes of one name differ. TensorRT and ONNX Runtime's own rewrites take them to be equal."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +66,21 @@ def record(model: Path, recipe: Recipe) -> Recording:
         if recipe.vary:
             cases += _switched(runner, recipe, cases)
         unstable = (name for case in cases for name in _random_outputs(runner, case.feed, case.outputs))
-        return Recording(cases, list(dict.fromkeys(unstable)))
+        random = list(dict.fromkeys(unstable))
+        return Recording([*cases, *_untied(runner, recipe, cases)], random)
+
+
+def _untied(runner: OrtRunner, recipe: Recipe, cases: Sequence[Case]) -> list[Case]:
+    """A few runs in which axes of one name differ. They start from the case with the fewest sizes of 0 or 1."""
+    start = min(cases, key=lambda case: (sum(size <= 1 for size in case.sizes.values()), sum(case.sizes.values())))
+    found: list[Case] = []
+    for feed, sizes in itertools.islice(recipe.untied_feeds(start.feed), _MOST_UNTIED_TRIES):
+        notify("Running the original")
+        with contextlib.suppress(RunError):
+            found.append(Case(feed, runner.run_within(recipe.patience, feed), sizes, generated=True, is_untied=True))
+        if len(found) == _MOST_UNTIED:
+            break
+    return found
 
 
 def _run_given(runner: OrtRunner, recipe: Recipe, feed: Feed) -> Case:
@@ -72,7 +89,7 @@ def _run_given(runner: OrtRunner, recipe: Recipe, feed: Feed) -> Case:
     try:
         return Case(feed, runner.run(feed), sizes, generated=False)
     except RunError as error:
-        raise RunError(recipe.mismatch or recipe.conflict(sizes, feed) or str(error)) from error
+        raise RunError(recipe.conflict(sizes, feed) or str(error)) from error
 
 
 def _at_other_sizes(runner: OrtRunner, recipe: Recipe, first: Case) -> list[Case]:

@@ -10,8 +10,12 @@ from onnxopt.symbolic.order import less_equal
 from onnxopt.symbolic.polynomial import Atom, Dim, Expr, Kind, bounds, floor_divide, from_atom, product, terms_of
 
 
+def _order(dim: Dim) -> str:
+    return dim.key if isinstance(dim, Expr) else "~"
+
+
 def _commutative(kind: Kind, a: Dim, b: Dim) -> Dim:
-    return from_atom(Atom(kind, args=tuple(sorted((a, b), key=lambda d: d.key if isinstance(d, Expr) else "~"))))
+    return from_atom(Atom(kind, args=tuple(sorted((a, b), key=_order))))
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
@@ -41,7 +45,35 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return a
     if a == 1 or isinstance(b, int):
         return b
-    return a if _absorbs(a, b) else b if _absorbs(b, a) else _commutative("broadcast", a, b)
+    if _absorbs(a, b):
+        return a
+    if _absorbs(b, a):
+        return b
+    # The order in which sizes are broadcast does not matter, so one order stands for all.
+    sizes = broadcast_operands(a)
+    for size in broadcast_operands(b):
+        if not any(size == other or _absorbs(other, size) for other in sizes):
+            sizes = [*(other for other in sizes if not _absorbs(size, other)), size]
+    sizes.sort(key=_order)
+    for size in sizes[::-1]:
+        if _is_absorbed(size, sizes):
+            sizes.remove(size)
+    return functools.reduce(functools.partial(_commutative, "broadcast"), sizes)
+
+
+def broadcast_operands(dim: Dim) -> list[Dim]:
+    """The sizes that a dimension is the broadcast of, or else itself."""
+    if isinstance(dim, Expr) and dim.atom and dim.atom.kind == "broadcast":
+        return [operand for argument in dim.atom.args for operand in broadcast_operands(argument)]
+    return [dim]
+
+
+def _is_absorbed(size: Dim, sizes: list[Dim]) -> bool:
+    """Whether a symbol is known to change nothing in a broadcast with the others of these sizes."""
+    if not isinstance(size, Expr) or not size.atom or not size.atom.absorbed_by:
+        return False
+    others = {other.atom.name for other in sizes if other != size and isinstance(other, Expr) and other.atom}
+    return others.issuperset(size.atom.absorbed_by)
 
 
 _FUNCTIONS: dict[str, Callable[[Dim, Dim], Dim]] = {

@@ -18,14 +18,18 @@ Kind: TypeAlias = Literal["symbol", "unknown", "div", "min", "max", "broadcast"]
 class Atom:
     """A variable of a polynomial: a size, which is never negative, or a function of other dimensions.
 
-    A "symbol" is a dimension of an input, and an "unknown" a size that only a run can tell.
+    A "symbol" is a dimension of an input, and an "unknown" a size that only a run can tell. Either may be known to
+    be 1 or else what the symbols named in `absorbed_by` broadcast to.
     """
 
-    __slots__ = ("args", "key", "kind", "leaves", "name")
+    __slots__ = ("absorbed_by", "args", "key", "kind", "leaves", "name")
 
-    def __init__(self, kind: Kind, name: str = "", args: tuple[Dim, ...] = ()) -> None:
-        self.kind, self.name, self.args = kind, name, args
-        self.key: str = f"{kind}{name!r}({','.join(a.key if isinstance(a, Expr) else str(a) for a in args)})"
+    def __init__(
+        self, kind: Kind, name: str = "", args: tuple[Dim, ...] = (), absorbed_by: tuple[str, ...] = ()
+    ) -> None:
+        self.kind, self.name, self.args, self.absorbed_by = kind, name, args, absorbed_by
+        parts = [a.key if isinstance(a, Expr) else repr(a) for a in (*args, *absorbed_by)]
+        self.key: str = f"{kind}{name!r}({','.join(parts)})"
         self.leaves: frozenset[Atom] = frozenset().union(*map(symbols, args)) if args else frozenset([self])
 
     def __eq__(self, other: object) -> bool:
@@ -34,8 +38,8 @@ class Atom:
     def __hash__(self) -> int:
         return hash(self.key)
 
-    def __reduce__(self) -> tuple[type[Atom], tuple[Kind, str, tuple[Dim, ...]]]:
-        return Atom, (self.kind, self.name, self.args)
+    def __reduce__(self) -> tuple[type[Atom], tuple[Kind, str, tuple[Dim, ...], tuple[str, ...]]]:
+        return Atom, (self.kind, self.name, self.args, self.absorbed_by)
 
     def __lt__(self, other: Atom) -> bool:
         return self.key < other.key
@@ -124,14 +128,14 @@ def terms_of(dim: Dim) -> Mapping[Monomial, int]:
     return dim.terms if isinstance(dim, Expr) else {(): dim} if dim else {}
 
 
-def symbol(name: str) -> Expr:
+def symbol(name: str, absorbed_by: tuple[str, ...] = ()) -> Expr:
     """A dimension of an input. Symbols of one name are one size."""
-    return from_atom(Atom("symbol", name))
+    return from_atom(Atom("symbol", name, absorbed_by=absorbed_by))
 
 
-def unknown() -> Expr:
+def unknown(absorbed_by: tuple[str, ...] = ()) -> Expr:
     """A size that equals no other, as far as anyone can tell."""
-    return from_atom(Atom("unknown", f"?{next(_unknowns):09}"))
+    return from_atom(Atom("unknown", f"?{next(_unknowns):09}", absorbed_by=absorbed_by))
 
 
 def symbols(dim: Dim) -> frozenset[Atom]:

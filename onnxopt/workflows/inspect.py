@@ -11,13 +11,14 @@ from onnxopt import pipeline
 from onnxopt.analysis.blockers import Blocker, find_blockers, label
 from onnxopt.analysis.cost import Kind, work
 from onnxopt.analysis.groups import fusion_groups
-from onnxopt.analysis.shapes import Shapes
+from onnxopt.analysis.shapes import Shapes, typed_with
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.analysis.views import views
 from onnxopt.errors import BackendUnavailableError
 from onnxopt.graph import Model, Node, Value
 from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.runtime import ort
+from onnxopt.runtime.feeds.axes import symbols_by_label
 from onnxopt.runtime.feeds.files import Inputs
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.tensorrt.edition import find_edition
@@ -124,7 +125,12 @@ def inspect(
     plan = replace(pipeline.Plan.of(target), sizes=given)
     Shapes(loaded)
     sizes, summary, nodes = ExampleSizes(loaded, example), summarize(loaded), list(loaded.graph.walk())
-    operators, own = _operator_costs(nodes, sizes), _shuffles(loaded, sizes)
+    symbols = symbols_by_label(session.specs)
+    with typed_with(loaded, symbols):  # shapes are shown in the terms of `example`
+        made = [(value, node) for node in nodes for value in node.outputs]
+        values = [_value_type(value, node) for value, node in made if value.name and not value.const]
+        own = _shuffles(loaded, sizes)
+    operators = _operator_costs(nodes, sizes)
     result = InspectResult(
         model=session.source.path,
         ir_version=loaded.shell.ir_version,
@@ -138,7 +144,7 @@ def inspect(
         flops=sum(cost.flops for cost in operators),
         traffic_bytes=sum(cost.traffic_bytes for cost in operators),
         operators=operators,
-        values=[_value_type(value, node) for node in nodes for value in node.outputs if value.name and not value.const],
+        values=values,
         shuffles=(),
         target=target,
         remaining_shuffles=(),
@@ -152,9 +158,11 @@ def inspect(
     reasons: dict[Node, list[str]] = {}
     for (node, _), reason in pipeline.run(loaded, plan, ort.evaluate, progress).refusals.items():
         reasons.setdefault(node, []).extend(reason.split("; "))
+    with typed_with(loaded, symbols):
+        left = _shuffles(loaded, sizes)
     remaining = {
         node: replace(shuffle, reason=_condensed(reasons.get(node, [])) or _surroundings(node))
-        for node, shuffle in _shuffles(loaded, sizes).items()
+        for node, shuffle in left.items()
     }
     shuffles = [replace(s, reason=remaining[node].reason) if node in remaining else s for node, s in own.items()]
     return replace(result, shuffles=shuffles, remaining_shuffles=list(remaining.values()))

@@ -1,4 +1,4 @@
-"""A placeholder for an unknown size does not say that two sizes are equal."""
+"""Neither a name nor a placeholder for an unknown size says that two sizes are equal."""
 
 import pytest
 
@@ -30,8 +30,8 @@ def test_each_placeholder_is_its_own_symbol(name):
 
 
 @pytest.mark.parametrize("name", ["N", "unk__12", "dynamic_axes_1", "s0", "N-1", "长度"])
-def test_any_other_name_is_one_size(name):
-    assert symbols(square(name)) == [(name, name)] * 2
+def test_any_other_name_gives_one_example_size_and_proves_nothing(name):
+    assert symbols(square(name)) == [(name, name), (name, "x[1]")]
 
 
 def test_a_size_for_a_placeholder_is_for_all_of_them():

@@ -45,10 +45,16 @@ def test_a_product_becomes_a_convolution_where_another_shows_that_there_are_pixe
 
 
 @pytest.mark.parametrize(
-    ("inputs", "adds"), [("s[1,4,L] m[1,L,8]", 2), ("s[1,L,L] m[1,L,8]", 1), ("s[1,4,5] m[1,5,8]", 1)]
+    ("inputs", "adds"),
+    [
+        ("s[1,4,L] m[1,L,8]:", 2),
+        ("s[1,L,L] m[1,L,8]:", 2),
+        ("m[1,L,8]: s = MatMul(m, T021(m));", 1),
+        ("s[1,4,5] m[1,5,8]:", 1),
+    ],
 )
 def test_the_values_bias_needs_a_key_or_no_query(inputs, adds):
-    result = leaves(f"{inputs}: {BIASED_VALUES}", at=[(0,), (3,)], passes=("attention-bias", "affine", "dce"))
+    result = leaves(f"{inputs} {BIASED_VALUES}", at=[(0,), (3,)], passes=("attention-bias", "affine", "dce"))
     assert ops(result)["Add"] == adds
 
 
@@ -70,7 +76,7 @@ def test_a_pool_proves_nothing_of_an_empty_batch():
 
 @pytest.mark.parametrize(("opset", "nonzeros"), [(13, 1), (18, 0)])
 def test_a_masked_assignment_of_nothing(opset, nonzeros):
-    text = "x[B,N,2] bool m[B,N]: i = T10(NonZero(m)); ScatterND(x, i, Tanh(GatherND(x, i)))"
+    text = "x[B,N,2]: i = T10(NonZero(Less(Gather<axis=2>(x, 0), 0.))); ScatterND(x, i, Tanh(GatherND(x, i)))"
     result = leaves(text, opset=opset, target="tensorrt", skip=("trt-selections",), at=EVERY_SIZE)
     assert ops(result)["NonZero"] == nonzeros
 

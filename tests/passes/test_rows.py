@@ -44,7 +44,7 @@ def on_all_rows(text, at=NONEMPTY, opset=18):
         f"x[N,T,16] int64 i[2,2]: Gather<axis=1>({MLP}, Neg(i))",
         f"x[N,T,16]: Gather<axis=2>({MLP}, [3,-2])",
         f"x[N,T,16]: Slice({MLP}, [-1,2], [9999999999,-1], [1,2])",
-        "x[N,T,16] y[N,T,1]: Gather<axis=1>(Softmax(Mul(Add(x, W[16]), y)), -1)",
+        "x[N,T,16] y[N,T,1]: Concat<axis=2>(x, y); Gather<axis=1>(Softmax(Mul(Add(x, W[16]), y)), -1)",
         "x[N,16,T]: Gather<axis=1>(Exp(T021(ReduceSum(Exp(x), [1]))), -1)",
         "x[N,T,16]: a, b = Split<axis=2>(Exp(x), [8,8]); Gather<axis=1>(Concat<axis=2>(Neg(b), a), 1)",
         "x[4,256,16]: Gather<axis=1>(Reshape(Gemm(Reshape(x, [-1,16]), W[16,16], B[16]), [4,256,16]), -1)",
@@ -53,11 +53,13 @@ def on_all_rows(text, at=NONEMPTY, opset=18):
         f"x[N,T,16] int64 i[3]: Gather(Flatten<axis=2>({MLP}), Neg(i))",
         f"x[N,T,16] int64 i[3,2]: GatherND({MLP}, Neg(i))",
         "x[16,N,T] int64 i[3,2]: GatherND(T120(Exp(Softmax<axis=0>(x))), Neg(i))",
-        f"x[N,T,16] int64 i[N,2,1]: GatherND<batch_dims=1>({MLP}, Neg(i))",
-        f"x[N,T,16] s[N,T,1]: {TOP}; GatherElements<axis=1>({MLP}, Expand(i, [1,1,16]))",
+        f"x[N,T,16] int64 i[N,2,1]: Concat<axis=1>(Flatten(x), Cast<to=1>(Flatten(i)));"
+        f"GatherND<batch_dims=1>({MLP}, Neg(i))",
+        f"x[N,T,16]: s = ReduceMax(x, [2]); {TOP}; GatherElements<axis=1>({MLP}, Expand(i, [1,1,16]))",
         f"x[1,T,16] s[1,T,1]: {TOP}; GatherElements<axis=1>({MLP}, Tile(i, [1,1,16]))",
-        f"x[T,N,16] s[N,T,1]: {TOP}; GatherElements({MLP}, Expand(T102(i), [1,1,16]))",
-        f"x[N,4,T] a[4,T] s[N,T,1]: {TOP}; GatherElements<axis=1>(T021(Mul(Exp(x), a)), Expand(i, [1,1,4]))",
+        f"x[T,N,16]: s = T102(ReduceMax(x, [2])); {TOP}; GatherElements({MLP}, Expand(T102(i), [1,1,16]))",
+        f"x[N,4,T] a[4,T]: Concat<axis=0>(Flatten<axis=2>(x), a); s = T021(ReduceMax(x, [1])); {TOP};"
+        "GatherElements<axis=1>(T021(Mul(Exp(x), a)), Expand(i, [1,1,4]))",
     ],
 )
 def test_a_selection_goes_to_the_top(text):
@@ -83,9 +85,9 @@ def test_an_index_out_of_range_still_fails():
         session(result).run(None, {"x": np.zeros((1, 4, 16), np.float32), "i": np.array([4])})
 
 
-@pytest.mark.parametrize("mask", ["m[N,1,T,T]", "m[N,1,1,T]"])
-def test_only_the_keys_and_values_of_a_block_need_all_rows(mask):
-    assert on_all_rows(f"x[N,T,32] {mask}: {ATTENTION}; Gather<axis=1>(z, -1)") == ["LayerNormalization"]
+@pytest.mark.parametrize("inputs", ["m[N,1,T,T]: Concat<axis=3>(m, Unsqueeze(x, [1]));", "m[N,1,1,T]:"])
+def test_only_the_keys_and_values_of_a_block_need_all_rows(inputs):
+    assert on_all_rows(f"x[N,T,32] {inputs} {ATTENTION}; Gather<axis=1>(z, -1)") == ["LayerNormalization"]
 
 
 def test_the_shape_of_all_rows_is_read_from_above():

@@ -110,8 +110,15 @@ def declarations(d, feeds):
         feed = d.choice([feeds[1], *feeds[RUNS:], *feeds[RUNS:]])
         return [x.info(feed[x.name].shape) for x in d.inputs], [feed]
     unnamed = d.choice([None, None, "None", "unk"])
-    shapes = [[unnamed if not is_static(n) and d.chance(0.07) else symbol(n) for n in x.shape] for x in d.inputs]
-    return [x.info(shape) for x, shape in zip(d.inputs, shapes, strict=True)], feeds
+    reuse = d.choice([0, 0, 0.5, 1])
+
+    def declared(dim):
+        """Exporters give one name to axes of different sizes."""
+        if is_static(dim):
+            return dim
+        return unnamed if d.chance(0.07) else symbol(LENGTH if d.chance(reuse) else dim)
+
+    return [x.info(list(map(declared, x.shape))) for x in d.inputs], feeds
 
 
 def stale_shapes(d, outputs):

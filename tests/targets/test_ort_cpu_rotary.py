@@ -9,7 +9,8 @@ DOUBLED = "Concat<axis=-1>(f, f)"
 
 
 def rotation(inputs, angles=DOUBLED, turned=TURNED):
-    return f"{inputs}: a = {angles}; Add(Mul({turned}, Sin(a)), Mul(Cos(a), x))"
+    """The Concat proves that the angles do not broadcast x to a larger batch or length."""
+    return f"{inputs}: a = {angles}; Concat<axis=-1>(x, Add(Mul({turned}, Sin(a)), Mul(Cos(a), x)))"
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,8 @@ def feeds_of(path):
 
 def test_it_verifies_a_step_a_batch_and_a_first_step():
     result = onnxopt.optimize(DECODER)
-    step, batch, first = result.verification.sizes
+    step, batch, first, *untied = result.verification.sizes
+    assert 0 < len(untied) <= 6
     assert result.verified
     assert (step["new"], batch["batch"], first["past"]) == (1, 2, 0)
     assert all(sizes["total"] == sizes["past"] + sizes["new"] for sizes in (step, batch, first))

@@ -61,7 +61,7 @@ def add_passes(monkeypatch):
 def test_the_example_models_verify_at_two_sizes(name):
     result = onnxopt.optimize(MODELS / f"{name}.onnx", recover=False)
     assert result.verified and not result.warnings
-    assert [sizes["batch"] for sizes in result.verification.sizes] == [1, 2]
+    assert [sizes["batch"] for sizes in result.verification.sizes[:2]] == [1, 2]
     onnx.checker.check_model(result.model, full_check=True)
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from onnxopt.analysis.blockers.limits import RECURRENT
 from onnxopt.analysis.blockers.sizes import computed_from, size_operands
 from onnxopt.analysis.loops import Loop, Scan, State, number_in
-from onnxopt.graph import Node, Value
+from onnxopt.graph import Graph, Node, Value
+from onnxopt.graph.dimensions import as_runtimes_see
 from onnxopt.symbolic import Dim, is_resolved
 
 IMAGE_RANK = 4
@@ -25,28 +26,34 @@ def _differ(first: Dim, second: Dim) -> bool:
     return first != second and is_resolved(first - second)
 
 
-def has_uneven_lengths(first: Value, second: Value) -> bool:
+def _size_pairs(first: Value, second: Value, graph: Graph) -> list[tuple[Dim, Dim]]:
+    """The sizes of two values, axis by axis, as TensorRT sees them."""
+    shapes = (as_runtimes_see(value.type.shape or (), graph) for value in (first, second))
+    return list(zip(*shapes, strict=False))
+
+
+def has_uneven_lengths(first: Value, second: Value, graph: Graph) -> bool:
     """Whether the branches' values for one result differ on one axis, and share a dynamic size on another."""
     if first.type.shape is None or second.type.shape is None or first.rank != second.rank:
         return False
-    pairs = list(zip(first.shape, second.shape, strict=True))
+    pairs = _size_pairs(first, second, graph)
     shares_dynamic_size = any(a == b and not isinstance(a, int) for a, b in pairs)
     return shares_dynamic_size and any(_differ(a, b) for a, b in pairs)
 
 
-def _differ_in_shape(first: Value, second: Value) -> bool:
-    return any(map(_differ, first.type.shape or (), second.type.shape or ()))
+def _differ_in_shape(first: Value, second: Value, graph: Graph) -> bool:
+    return any(_differ(a, b) for a, b in _size_pairs(first, second, graph))
 
 
 def if_problem(node: Node, is_decided_on_host: bool) -> str | None:
     if len(node.subgraphs) != 2:
         return None
-    results = [branch.outputs for branch in node.subgraphs]
+    results = list(zip(*(branch.outputs for branch in node.subgraphs), strict=False))
     if has_uneven_ranks(node):
         return "Its branches give results of different ranks"
-    if node.graph.owner and not is_decided_on_host and any(map(_differ_in_shape, *results)):
+    if node.graph.owner and not is_decided_on_host and any(_differ_in_shape(a, b, node.graph) for a, b in results):
         return "Its branches give results of different lengths, which TensorRT cannot wait for in a subgraph"
-    if any(map(has_uneven_lengths, *results)):
+    if any(has_uneven_lengths(a, b, node.graph) for a, b in results):
         return "Its branches give results of different lengths, which fails if another axis has a range of sizes"
     return None
 
@@ -57,13 +64,13 @@ def has_limit(loop: Loop) -> bool:
     return bool(loop.limit) and not (isinstance(limit, int) and limit >= NO_LIMIT)
 
 
-def changes_shape(state: State) -> bool:
+def changes_shape(state: State, graph: Graph) -> bool:
     """Whether a carried value is known to have another shape after a trip than before."""
-    updated = state.updated.type.shape
-    for before in (state.initial.type.shape, state.current.type.shape):
-        if before is None or updated is None:
+    updated = state.updated
+    for before in (state.initial, state.current):
+        if before.type.shape is None or updated.type.shape is None:
             continue
-        if len(before) != len(updated) or any(map(_differ, before, updated)):
+        if before.rank != updated.rank or _differ_in_shape(before, updated, graph):
             return True
     return False
 
@@ -86,7 +93,7 @@ def loop_problem(node: Node) -> str | None:
     if not Loop.is_well_formed(node):
         return None
     loop = Loop(node)
-    if any(map(changes_shape, loop.states)):
+    if any(changes_shape(state, loop.body) for state in loop.states):
         return "A value that it carries changes its shape from trip to trip"
     if sized := sized_by_trip(loop):
         return f"A {sized[0].op} in its body takes its sizes from what changes from trip to trip"

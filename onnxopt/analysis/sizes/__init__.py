@@ -5,22 +5,32 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from onnxopt.analysis.shapes import typed_with
 from onnxopt.analysis.sizes.space import size_space
 from onnxopt.graph import ABSENT, Graph, Model, Type, Value
+from onnxopt.graph.dimensions import dimension_names, distinct_symbols, sizes_by_symbol
 from onnxopt.graph.types import bits
-from onnxopt.sizing.constraints import name_of
 from onnxopt.symbolic import Atom, Dim, evaluate
 
 _LENGTH = 128  # of what only a run can tell
+
+
+def _completed(model: Model, given: Mapping[str, int]) -> Mapping[str, int]:
+    """With a size for every dimension. Axes of one name get one size, unless their labels are given another."""
+    names = {label: label if label in given else name for label, name in dimension_names(model.graph).items()}
+    if given.keys() >= set(names.values()):
+        return given
+    if names == distinct_symbols(model.graph):
+        return size_space(model).typical(given)
+    with typed_with(model, names):
+        return size_space(model).typical(given)
 
 
 class ExampleSizes:
     """The user's sizes, and for the rest typical ones that a typed model accepts."""
 
     def __init__(self, model: Model, given: Mapping[str, int]) -> None:
-        dims = (dim for value in model.graph.inputs for dim in value.type.shape or ())
-        is_complete = all(isinstance(dim, int) or name_of(dim) in given for dim in dims)
-        self._sizes = given if is_complete else size_space(model).typical(given)
+        self._sizes = sizes_by_symbol(model.graph, _completed(model, given))
         self._dims: dict[Dim, int] = {}
         self._elements: dict[Type, int] = {}
         self._bytes: dict[Type, int] = {}

@@ -13,7 +13,7 @@ from onnxopt.ops.parameters import normalized
 from onnxopt.ops.table import SYMBOLIC_OPS
 from onnxopt.passes.dims import materialize, plain_reshape, shape_surcharge
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.symbolic import Dim
+from onnxopt.symbolic import Dim, Expr, symbols
 
 END = (1 << 63) - 1
 _MAX_CONE = 256  # nodes; any least form is smaller
@@ -102,6 +102,51 @@ def _cone(value: Value) -> tuple[int, list[Value]]:
     return len(seen) + sum(map(shape_surcharge, sources)), list(sources)
 
 
+def _is_broadcast(dim: Dim) -> bool:
+    return isinstance(dim, Expr) and any(atom.kind == "broadcast" for monomial in dim.terms for atom in monomial)
+
+
+def _origins(source: Value, dims: list[Dim]) -> list[Value]:
+    """The earliest tensors that have those of a tensor's sizes which a broadcast gives, and which `dims` may need.
+
+    No input has such a size. If all read it where it arises, they share their nodes, and keep no other tensor alive.
+    """
+    needed = frozenset().union(*map(symbols, dims))
+    origins = []
+    for dim in source.type.shape or ():
+        if _is_broadcast(dim) and symbols(dim) <= needed:
+            origin = source
+            while origin.producer:
+                earlier = next((value for value in origin.producer.inputs if dim in (value.type.shape or ())), None)
+                if earlier is None:
+                    break
+                origin = earlier
+            origins.append(origin)
+    return origins
+
+
+def _read_at_origins(value: Value, dims: list[Dim], rw: Rewriter) -> Value | None:
+    """The same sizes at no greater cost, from fewer tensors that only hand a broadcast size on."""
+
+    def handing_on(sources: list[Value]) -> int:
+        return sum(any(origin is not source for origin in _origins(source, dims)) for source in sources)
+
+    cost, sources = _cone(value)
+    if not (count := handing_on(sources)):
+        return None
+    origins = [origin for source in sources for origin in _origins(source, dims) or [source]]
+    if new := _computed_like(value, dims, origins, rw):
+        new_cost, new_sources = _cone(new)
+        if new_cost <= cost and handing_on(new_sources) < count:
+            return new
+    return None
+
+
+def _computed_like(value: Value, dims: list[Dim], sources: list[Value], rw: Rewriter) -> Value | None:
+    new = materialize(rw, dims, sources, scalar=value.rank == 0)
+    return rw.op("Cast", new, to=value.dtype) if new and new.dtype != value.dtype else new
+
+
 class _InVain(set[Hashable]):
     """The sizes for which a sweep has found no cheaper form. The follow-ups of each trial would ask again."""
 
@@ -111,17 +156,16 @@ def _least_form(value: Value, rw: Rewriter) -> Value:
         return value
     cost, sources = _cone(value)
     in_vain, case = rw.memo(_InVain), (rw.sweep, value.type, cost, *(source.type for source in sources))
-    if case in in_vain:
-        return value
     mark = rw.graph.journal.mark()
     dims = [dim for dim in value.type.data or () if dim is not None]
-    if new := materialize(rw, dims, sources, scalar=value.rank == 0):
-        if new.dtype != value.dtype:
-            new = rw.op("Cast", new, to=value.dtype)
-        if _cone(new)[0] < cost:
+    if case not in in_vain:
+        if (new := _computed_like(value, dims, sources, rw)) and _cone(new)[0] < cost:
             return new
+        rw.graph.journal.undo(mark)
+        in_vain.add(case)
+    if any(map(_is_broadcast, dims)) and (new := _read_at_origins(value, dims, rw)):
+        return new
     rw.graph.journal.undo(mark)
-    in_vain.add(case)
     return value
 
 

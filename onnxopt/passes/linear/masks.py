@@ -67,7 +67,7 @@ class _TwoAddends(NamedTuple):
                     views = cross(inner, 2, shuffle).shuffles
                 except Blocked:
                     return None
-                if (view := views[at]) and view.target == operand.shape:
+                if (view := views[at]) and (operand is top or view.target == operand.shape):
                     return _TwoAddends(
                         inner.inputs[at], view, inner.inputs[1 - at], views[1 - at], outer.inputs[1 - slot]
                     )
@@ -79,11 +79,11 @@ class _TwoAddends(NamedTuple):
 
 
 def _scores_slot(add: Node) -> int | None:
-    """The operand that comes from a product, scaled or not, and has the whole shape."""
+    """The operand that comes from a product, scaled or not, and has every axis."""
     for slot, value in enumerate(add.inputs):
         scale = value.made_by("Mul", "Div")
         sources = scale.inputs if scale else [value]
-        if value.shape == add.output.shape and any(chain(source)[0].made_by("MatMul", "Einsum") for source in sources):
+        if value.rank == add.output.rank and any(chain(source)[0].made_by("MatMul", "Einsum") for source in sources):
             return slot
     return None
 

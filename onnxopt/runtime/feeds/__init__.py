@@ -37,8 +37,8 @@ class InputSpec:
     """A value that suits it better than a random one."""
     settings: tuple[float, ...] = ()
     """The values that the model tells apart, if it is a switch."""
-    placeholders: Mapping[str, str] = field(default_factory=dict)
-    """For each symbol that the model only declares as "None" or the like, that word."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """The declared word for each symbol that is a label: "None" or the like, or a name whose axes differ in size."""
 
 
 def symbols_of(specs: Sequence[InputSpec]) -> list[str]:
@@ -68,11 +68,13 @@ def _bind(spec: InputSpec, shape: Sequence[int]) -> dict[str, int]:
 
 
 def by_symbol(specs: Sequence[InputSpec], sizes: Sizes) -> dict[str, int]:
-    """The same sizes, where a placeholder such as "None" stands for every dimension that is declared so."""
-    placeholders = {symbol: word for spec in specs for symbol, word in spec.placeholders.items()}
-    spread = {symbol: sizes[word] for symbol, word in placeholders.items() if word in sizes}
-    named = {name: size for name, size in sizes.items() if name not in placeholders.values()}
-    return spread | by_pattern(named, symbols_of(specs))
+    """The same sizes, where a word such as "None" or "batch" stands for every dimension that is declared so."""
+    symbols = symbols_of(specs)
+    aliases = {symbol: word for spec in specs for symbol, word in spec.aliases.items()}
+    named = {name: size for name, size in sizes.items() if name in symbols or name not in aliases.values()}
+    found = by_pattern(named, symbols)
+    by_word = found | dict(sizes)
+    return {symbol: by_word[word] for symbol, word in aliases.items() if word in by_word} | found
 
 
 def resolve_sizes(

@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto, helper
 
 from onnxopt.graph import Array, Model, Node, Value
-from onnxopt.graph.dimensions import symbol_name
+from onnxopt.graph.dimensions import dimension_name
 from onnxopt.graph.types import FLOATS
 from onnxopt.runtime.comparison import Precision, coarsest
 from onnxopt.runtime.feeds import InputSpec
@@ -45,17 +45,15 @@ def declared(value: Value) -> InputSpec:
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type in _DTYPES else None
     dims = tuple(_dimension(dim, name, axis) for axis, dim in enumerate(tensor.shape.dim))
     words = ((symbol, dim.dim_param) for symbol, dim in zip(dims, tensor.shape.dim, strict=True))
-    placeholders = {
-        str(symbol): word for symbol, word in words if isinstance(word, str) and word not in ("", "?", symbol)
-    }
+    aliases = {str(symbol): word for symbol, word in words if isinstance(word, str) and word not in ("", "?", symbol)}
     shape = dims if tensor.HasField("shape") else None
-    return InputSpec(name, dtype, shape, is_sequence, is_optional, placeholders=placeholders)
+    return InputSpec(name, dtype, shape, is_sequence, is_optional, aliases=aliases)
 
 
 def _dimension(dim: onnx.TensorShapeProto.Dimension, name: str, axis: int) -> int | str:
     if dim.HasField("dim_value") and dim.dim_value >= 0:
         return dim.dim_value
-    return symbol_name(name, axis, dim.dim_param)
+    return dimension_name(name, axis, dim.dim_param)
 
 
 def _with_hints(spec: InputSpec, value: Value, quiet: list[int] | None) -> InputSpec:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,14 +11,26 @@ import numpy as np
 
 from onnxopt.errors import InputError
 from onnxopt.runtime.feeds import InputSpec, sizes_of, symbols_of
+from onnxopt.runtime.feeds.axes import symbols_by_label, untied
 from onnxopt.runtime.feeds.generation import generate
 from onnxopt.runtime.runner import Feed
 from onnxopt.sizing import Constraint, Relation, Sizes, SizeSpace, size_of
 from onnxopt.sizing.constraints import names_in
+from onnxopt.sizing.untying import untied_sizes
 from onnxopt.symbolic import Dim
 
 HANG_SECONDS = 600.0
 _VERBS = {Relation.EQUAL: "equal", Relation.BROADCASTS: "equal or broadcast with", Relation.AT_MOST: "be at most"}
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A model's sizes with a symbol for each dynamic axis, whatever its name."""
+
+    space: SizeSpace
+    """Its symbols are the axes' labels."""
+    names: Mapping[str, str]
+    """The declared name for each label."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +53,8 @@ class Recipe:
     """The bytes that ONNX Runtime may take, where no size is the user's."""
     typical: bool = False
     """Whether sizes that are left open should be realistic rather than small."""
-    mismatch: str = ""
-    """Says so if a given feed has two sizes for one dimension. Some models allow that."""
+    axes: Axes | None = None
+    """With these, feeds are added in which axes of one name differ."""
 
     def flags_of(self, feed: Feed) -> dict[str, bool]:
         return {name: bool(np.any(feed[name])) for name in self.space.flags if name in feed}
@@ -54,6 +66,18 @@ class Recipe:
     def resized(self, feed: Feed, changes: Sizes) -> Feed:
         """The feed with some sizes changed, and with those that depend on them."""
         return generate(self.specs, self.space_around(feed).near(sizes_of(self.specs, feed), changes), like=feed)
+
+    def untied_feeds(self, feed: Feed) -> Iterator[tuple[Feed, dict[str, int]]]:
+        """Variations of a feed that works, in which axes of one name differ. Each comes with its sizes."""
+        if self.axes is None:
+            return
+        symbols, by_symbol = symbols_by_label(self.specs), sizes_of(self.specs, feed)
+        specs = untied(self.specs, symbols)
+        sizes = {label: size for label, size in sizes_of(specs, feed).items() if label in symbols}
+        for varied in untied_sizes(self.axes.space.with_flags(self.flags_of(feed)), self.axes.names, sizes):
+            changed = {label: size for label, size in varied.items() if size != sizes[label]}
+            with contextlib.suppress(InputError):  # too large to generate
+                yield generate(specs, by_symbol | varied, like=feed), by_symbol | changed
 
     def candidates(self) -> Iterator[dict[str, int]]:
         return self.space.candidates(self.sizes, self.typical)

@@ -82,6 +82,7 @@ def build(order: Order, engine: Path) -> Built:
         opts_in = not edition.rtx and edition.major == 10  # the others are strongly typed regardless
         fresh = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED) if opts_in else 0)
         _parse(parser := trt.OnnxParser(fresh, logger), order.model)
+        _forget_false_names(fresh, order.profiles)
         return fresh, parser
 
     network, _parser = parsed()
@@ -172,6 +173,18 @@ def _inputs(network: Any) -> dict[str, Any]:
     """By their names in the model."""
     outputs = _outputs(network)
     return {name_in_model(tensor.name, outputs): tensor for tensor in map(network.get_input, range(network.num_inputs))}
+
+
+def _forget_false_names(network: Any, profiles: Sequence[Profile]) -> None:
+    """TensorRT refuses different sizes for axes of one name, so those that a profile tells apart get their own."""
+    first: dict[str, object] = {}
+    for input_name, tensor in _inputs(network).items():
+        spans = [profile.shapes[input_name] for profile in profiles if input_name in profile.shapes]
+        for axis, size in enumerate(tensor.shape):
+            if size < 0 and (name := tensor.get_dimension_name(axis)):
+                sizes = [end[axis : axis + 1] for span in spans for end in span]
+                if first.setdefault(name, sizes) != sizes:
+                    tensor.set_dimension_name(axis, f"{input_name}[{axis}]")
 
 
 def _add_profile(builder: Any, network: Any, config: Any, wanted: Profile) -> None:

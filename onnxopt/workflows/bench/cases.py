@@ -50,7 +50,7 @@ def case_of(workspace: Workspace, recipe: Recipe) -> Case:
         recording = workspace.record(workspace.file, recipe)
     except RunError as error:  # it may have TensorRT's plugins in it
         case = _without_outputs(recipe)
-        if conflict := recipe.mismatch or recipe.conflict(case.sizes, case.feed):
+        if conflict := recipe.conflict(case.sizes, case.feed):
             raise InputError(f"{conflict} Give other sizes.") from error
         workspace.warnings.append(f"No outputs are compared, because ONNX Runtime cannot run {workspace.file}: {error}")
         return case

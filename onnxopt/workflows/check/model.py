@@ -265,7 +265,7 @@ def _build(model: Path, feed: Feed) -> BuildResult | None:
 
 def _fingerprint(recipe: Recipe) -> str:
     """What the configuration asks of the inputs: their sizes, and the content of its files."""
-    declared = {symbol: word for spec in recipe.specs for symbol, word in spec.placeholders.items()}
+    declared = {symbol: word for spec in recipe.specs for symbol, word in spec.aliases.items()}
     sizes = {(declared.get(symbol, symbol), size) for symbol, size in recipe.sizes.items()}
     parts = [f"{name}={size}" for name, size in sorted(sizes)]
     return " ".join([*parts, f"given {goldens.digest(recipe.given)}" if recipe.given else "generated"])

@@ -214,7 +214,8 @@ class Job:
         session = self._session
         self._tolerance = replace(self._tolerance, precision=precision_of(session.model))
         branches = has_branches(session.model)
-        self._verifier = Verifier(session.child, session.file, self._recipe, session.progress, branches)
+        recipe = replace(self._recipe, axes=session.axes())
+        self._verifier = Verifier(session.child, session.file, recipe, session.progress, branches)
         if plan.destination.builds_engines:
             from onnxopt.workflows.build import asked_ranges
             from onnxopt.workflows.verification.engines import EngineVerifier

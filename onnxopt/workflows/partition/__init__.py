@@ -13,6 +13,7 @@ from onnxopt.analysis.blockers import Blocker, find_blockers, label, site_of
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.errors import InputError, OnnxoptError
 from onnxopt.graph import Model, load
+from onnxopt.graph.dimensions import sizes_by_symbol
 from onnxopt.graph.files import left_over
 from onnxopt.pipeline import Plan
 from onnxopt.runtime import feeds
@@ -210,7 +211,8 @@ class _Partitioning:
     def _cutter(self, whole: Model, staged: Path) -> Cutter:
         examples = _examples(self._recording, self._recipe, self._ranges)
         sizes = [feeds.sizes_of(self._session.specs, feed) for feed in examples]
-        limits = bounds.Limits(whole.graph, {name: max(each.get(name, 0) for each in sizes) for name in sizes[0]})
+        greatest = {name: max(each.get(name, 0) for each in sizes) for name in sizes[0]}
+        limits = bounds.Limits(whole.graph, sizes_by_symbol(whole.graph, greatest))
         return Cutter(self._session, whole, staged, examples, self._options, limits, self._cut_sizes)
 
     def _verify_and_publish(self, links: Sequence[Link], staged: Path, folder: Path) -> Verification:

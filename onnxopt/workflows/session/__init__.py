@@ -18,12 +18,14 @@ from onnxopt.analysis.outputs import output_facts
 from onnxopt.analysis.shapes import Shapes as Types
 from onnxopt.analysis.sizes.space import size_space
 from onnxopt.errors import InputError
+from onnxopt.graph.dimensions import dimension_names
 from onnxopt.graph.output_facts import OutputFacts
 from onnxopt.runtime import feeds
+from onnxopt.runtime.feeds.axes import differing_axes, symbols_by_label, untied
 from onnxopt.runtime.feeds.files import Inputs, checked_feed, read_feeds
 from onnxopt.runtime.feeds.interface import input_specs
 from onnxopt.runtime.feeds.meaning import declared_space, with_meaning
-from onnxopt.runtime.feeds.recipe import Recipe
+from onnxopt.runtime.feeds.recipe import Axes, Recipe
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recording, ort_child, record
 from onnxopt.runtime.runner import Feed
@@ -110,6 +112,7 @@ class Session(Workspace):
         self.given: Sequence[Feed] = list(
             itertools.islice(self._unread, _GIVEN_SAMPLES if feeding.are_samples else None)
         )
+        self._untie_axes()
         if changes and changes.fix_shapes and feeds.symbols_of(self.specs):
             self._fix_shapes()
         for library in feeding.libraries:
@@ -117,13 +120,22 @@ class Session(Workspace):
                 raise InputError(f"The operator library {library} does not exist. Check the path.")
 
     def _spell_out_patterns(self) -> None:
-        """Give each input that a wildcard names its own entry, and refuse shapes that disagree."""
+        """Give each input that a wildcard names its own entry."""
         names, asked = [spec.name for spec in self._declared], self.feeding
         ends = [shapes and by_pattern(shapes, names) for shapes in (asked.min_shapes, asked.shapes, asked.max_shapes)]
         self.feeding = replace(asked, min_shapes=ends[0], shapes=ends[1], max_shapes=ends[2])
         self.changes = replace(self.changes, set_inputs=by_pattern(self.changes.set_inputs, names))
-        for shapes in filter(None, ends if not self.changes.layouts else ()):
-            if problem := mismatch(self.model, self._declared, shapes):
+
+    def _untie_axes(self) -> None:
+        """Let axes of one name have the different sizes that they are given, unless the graph needs them equal."""
+        asked, by_name = self.feeding, self.specs
+        ends = filter(None, (asked.min_shapes, asked.shapes, asked.max_shapes))
+        shapes = [self.changes.adapt_shapes(end, self._declared) for end in ends]
+        labels = differing_axes(by_name, [*shapes, *map(feeds.shapes_of, self.given)])
+        self.specs = untied(by_name, labels.union(asked.dims or ()))
+        for end in shapes:
+            problem = mismatch(self.model, by_name, end)
+            if problem and self.space.conflict(feeds.sizes_in(self.specs, end)):
                 raise InputError(f"{problem} Choose one size.")
 
     def _fitted(self, feed: Feed) -> Feed:
@@ -143,7 +155,8 @@ class Session(Workspace):
             raise InputError(f"{conflict} Give other sizes.")
         vars(self).pop("space", None)
         fix_sizes(self.model.graph, sizes)
-        self.changes, self.specs = replace(self.changes, fixed_sizes=sizes), input_specs(self.model)
+        self.changes = replace(self.changes, fixed_sizes=sizes)
+        self.specs = untied(input_specs(self.model), feeds.symbols_of(self.specs))
         self.feeding = replace(self.feeding, shapes=None, dims=None)
         for feed in self.given:
             feeds.check_shapes(self.specs, feed)
@@ -192,8 +205,15 @@ class Session(Workspace):
         )
         if not self.given and not sizes and space.roles:
             recipe = replace(recipe, memory=_MEMORY_BYTES + 2 * summarize(self.model).weight_bytes)
-        mismatches = (mismatch(self.model, self.specs, feeds.shapes_of(feed)) for feed in self.given)
-        return replace(recipe, mismatch=next(filter(None, mismatches), ""))
+        return recipe
+
+    def axes(self) -> Axes | None:
+        """What the graph asks of each axis by itself. None if no two axes share a name."""
+        names = dimension_names(self.model.graph)
+        if len(set(names.values())) == len(names):
+            return None
+        model = self._opened()
+        return Axes(size_space(model, Types(model, {label: label for label in names}).body), names)
 
     @functools.cached_property
     def space(self) -> SizeSpace:
@@ -202,7 +222,7 @@ class Session(Workspace):
         if not declared.roles:
             return declared
         model = self._opened()
-        found = size_space(model, Types(model).body)
+        found = size_space(model, Types(model, symbols_by_label(self.specs)).body)
         return replace(found, roles={**declared.roles, **found.roles})  # types leave out the tensors of a sequence
 
     @functools.cached_property

@@ -10,9 +10,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxopt.analysis.shapes import Shapes
+from onnxopt.analysis.shapes import typed_with
 from onnxopt.errors import InputError
 from onnxopt.graph import Array, Builder, Graph, Model, Tensor, Value
+from onnxopt.graph.dimensions import axis_label, distinct_symbols
 from onnxopt.runtime.feeds import InputSpec, fits
 from onnxopt.runtime.feeds.fitting import by_input_name
 from onnxopt.runtime.feeds.generation import MAX_GENERATED_BYTES
@@ -112,8 +113,8 @@ def _cut(model: Model, names: Sequence[str]) -> None:
     values = [*graph.inputs, *graph.initializers, *(value for node in graph.sorted() for value in node.outputs)]
     chosen = [_named("value", name, [v for v in values if v.name]) for name in dict.fromkeys(names)]
     infos = {info.name: info for info in graph.output_infos}
-    Shapes(model)
-    graph.set_outputs(chosen, [infos.get(value.name or "") or _inferred_info(value) for value in chosen])
+    with typed_with(model, distinct_symbols(graph)):  # what the nodes that go would prove is not to be kept
+        graph.set_outputs(chosen, [infos.get(value.name or "") or _inferred_info(value) for value in chosen])
     for node in reversed(graph.sorted()):
         if not any(value.uses for value in node.outputs):
             graph.remove(node)
@@ -179,7 +180,9 @@ def _copy(info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
 def fix_sizes(graph: Graph, sizes: Mapping[str, int]) -> None:
     for value in graph.inputs if sizes else ():
         if value.info:
-            value.info = _with_sizes(value.info, [sizes.get(str(dim)) for dim in declared(value).shape or ()])
+            dims = enumerate(declared(value).shape or ())
+            fixed = [sizes.get(axis_label(value.name or "", axis), sizes.get(str(dim))) for axis, dim in dims]
+            value.info = _with_sizes(value.info, fixed)
 
 
 def declare_output_sizes(graph: Graph) -> None:

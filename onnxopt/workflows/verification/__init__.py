@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -241,7 +242,8 @@ class Verifier:
             return False
         witnesses = self._rounded_otherwise()
         by_runtime = next(witnesses)
-        return (tolerance.precision == "int8" or moves_as_far(by_runtime)) and any(map(moves_as_far, witnesses))
+        nudge_is_enough = tolerance.precision == "int8" or self.recording.cases[index].is_untied
+        return (nudge_is_enough or moves_as_far(by_runtime)) and any(map(moves_as_far, witnesses))
 
     def _rounded_otherwise(self) -> Iterator[list[Outputs]]:
         """The original's outputs with the runtime's optimizations on, and then with its weights nudged."""
@@ -268,8 +270,12 @@ class Verifier:
         return None
 
     def _replay(self, model: Path, recording: Recording, optimize: bool) -> list[Outputs]:
-        feeds = [case.feed for case in recording.cases]
-        return self._child.call(replay, model, feeds, optimize, self._recipe.custom_op_libs, progress=self._progress)
+        """The runtime's optimizations trust names. Where we made same-named axes differ, the recording stands in."""
+        is_run = [not (optimize and case.is_untied) for case in recording.cases]
+        feeds = [case.feed for case in itertools.compress(recording.cases, is_run)]
+        libraries = self._recipe.custom_op_libs
+        runs = iter(self._child.call(replay, model, feeds, optimize, libraries, progress=self._progress))
+        return [next(runs) if ran else case.outputs for case, ran in zip(recording.cases, is_run, strict=True)]
 
 
 def _first_wrong(rows: list[list[Difference]]) -> Difference | None:

@@ -80,6 +80,7 @@ class EngineVerifier:
         With a tolerance and a GPU it runs the engine too. Raises MismatchError if the original does better, even if
         that is only on the first feed.
         """
+        recording = replace(recording, cases=[case for case in recording.cases if not case.is_untied])
         has_ranges = any(self._ranges.sizes)
         given = (index for index, case in enumerate(recording.cases) if not index or not case.generated)
         everything = _Scope(tuple(range(len(recording.cases))), has_ranges)

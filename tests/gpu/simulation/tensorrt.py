@@ -122,10 +122,20 @@ class OnnxParser:
             proto.graph.node.insert(0, onnx.helper.make_node("Identity", [f"__{x.name}"], [x.name]))
             x.name = f"__{x.name}"
         self._network._program = program = Program(proto.SerializeToString())
-        self._network._inputs = [
-            SimpleNamespace(name=name, is_shape_tensor=name in program.shape_tensors) for name in program.inputs
-        ]
+        dims = {x.name: x.type.tensor_type.shape.dim for x in proto.graph.input}
+        self._network._inputs = [_input(name, dims[name], name in program.shape_tensors) for name in program.inputs]
         return True
+
+
+def _input(name, dims, is_shape_tensor):
+    names = [dim.dim_param for dim in dims]
+    return SimpleNamespace(
+        name=name,
+        is_shape_tensor=is_shape_tensor,
+        shape=tuple(dim.dim_value if dim.HasField("dim_value") else -1 for dim in dims),
+        get_dimension_name=names.__getitem__,
+        set_dimension_name=names.__setitem__,
+    )
 
 
 class Builder:

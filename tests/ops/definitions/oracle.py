@@ -8,6 +8,7 @@ from packaging.version import Version
 
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto, to_proto
+from onnxopt.graph.dimensions import dimension_names
 from onnxopt.ops.definitions.instantiate import NotCovered, instantiate
 from onnxopt.passes.rules import Rewriter
 from onnxopt.pipeline import Plan
@@ -77,6 +78,7 @@ def expanded(model):
     """The model with its one node replaced by the definition, and nothing else done."""
     editable = from_proto(model)
     (node,) = editable.graph.nodes
+    Shapes(editable, dimension_names(editable.graph))  # as if operators before it had proven the names true
     rw = Rewriter(editable, lambda _: None, Plan().destination, {})
     for old, new in zip(node.outputs, instantiate(node, node.inputs, rw), strict=True):
         editable.graph.replace(old, new)
@@ -108,7 +110,8 @@ def refused(reason, op, *operands, **options):
 
 
 def assert_types(model, feed, outputs):
-    Shapes(editable := from_proto(model))
+    editable = from_proto(model)
+    Shapes(editable, dimension_names(editable.graph))
     sizes = {
         dim.atom: size
         for value in editable.graph.inputs

@@ -3,8 +3,8 @@ import pytest
 from tests.passes.programs import leaves
 from tests.support import SIZES, ops
 
-INPUTS = "q[B,4,S,8] k[B,4,8,S]"
-LENGTH = "n = Gather(Shape(q), 2); r = Range(0, n, 1); s = MatMul(q, k)"
+INPUTS = "q[B,4,S,8]"
+LENGTH = "n = Gather(Shape(q), 2); r = Range(0, n, 1); s = MatMul(q, T0132(q))"
 ONES = "Unsqueeze(ConstantOfShape<value=int64[1] {1}>(Gather(Shape(q), [0,2])), [1,2])"
 EMPTY_MASKS = [
     "Add(s, ConstantOfShape(Shape(s)))",
@@ -17,7 +17,7 @@ EMPTY_MASKS = [
 
 @pytest.mark.parametrize("masked", EMPTY_MASKS)
 def test_a_mask_that_hides_nothing_goes(masked):
-    leaves(f"{INPUTS}: {LENGTH}; Softmax({masked})", "MatMul Softmax", at=[*SIZES, (2, 0), (0, 2)])
+    leaves(f"{INPUTS}: {LENGTH}; Softmax({masked})", "Transpose MatMul Softmax", at=[*SIZES, (2, 0), (0, 2)])
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,8 @@ def test_lstm_cells():
 
 @pytest.mark.parametrize(("evidence", "count"), [("s3", 0), ("Reshape(h0, [0,2,-1])", 1), ("Gather(h0, 0)", 1)])
 def test_a_dynamic_batch_must_be_known_to_have_a_row(evidence, count):
-    assert rolled_up([lstm(1), lstm(2), lstm(3), evidence], INPUTS.replace("[2,", "[N,"))["LSTM"] == count
+    one_batch = "Concat<axis=1>(x1, x2, x3, h0, s0)"
+    assert rolled_up([lstm(1), lstm(2), lstm(3), one_batch, evidence], INPUTS.replace("[2,", "[N,"))["LSTM"] == count
 
 
 @pytest.mark.parametrize("widths", ["1,4,4,4", "4,1,4,4", "4,4,1,4", "4,4,4,1"])

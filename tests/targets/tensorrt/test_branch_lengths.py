@@ -22,7 +22,7 @@ def merged(cached="Concat<axis=1>(past, x)", inputs="float[B,S,4] x, float[B,P,4
     [
         (merged(), 1),
         (merged("Concat<axis=0>(past, x)", "float[S,B,4] x, float[P,B,4] past"), 1),
-        (merged("Abs(past)", "float[B,S,4] x, float[B,P,5] past"), 2),
+        (merged("Abs(past)", "float[B,S,4] x, float[B,P,5] past"), 3),
         (merged(inputs="float[B,2,4] x, float[B,3,4] past"), 1),
     ],
     ids=["middle", "first", "two axes", "fixed lengths"],

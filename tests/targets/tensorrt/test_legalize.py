@@ -17,9 +17,10 @@ UNEVEN = """g (float[N,T] x) => (float[M] y) <int64 one = {1}, int64[1] last = {
     f = Reshape(e, flat)
     y = Tanh(f)
 }"""
-MASKED = """g (float[N,T] x, float[N,T,3] table) => (float[N,T] y)
+MASKED = """g (float[N,T,3] table) => (float[N,T] y)
 <float zero = {0}, float two = {2}, int64[1] last = {1}, int64[1] first = {0}, int64 o = {0}, int64 i = {1},
  int64[2] column = {-1,1}> {
+    x = Gather<axis=2>(table, o)
     mask = Greater(x, zero)
     found = NonZero(mask)
     at = Transpose(found)

@@ -97,7 +97,7 @@ def equalize_lengths(node: Node, rw: Rewriter) -> Rewrite:
     The builder fails on a result that has a size which depends on the branch beside a dynamic one which does not.
     """
     pairs = zip(node.outputs, *(branch.outputs for branch in node.subgraphs), strict=False)
-    uneven = [result for result, *both in pairs if len(both) == 2 and has_uneven_lengths(*both)]
+    uneven = [result for result, *both in pairs if len(both) == 2 and has_uneven_lengths(both[0], both[1], node.graph)]
     if not uneven:
         return Refusal("its branches agree in length")
     branches = [_Branch(rw, node, key) for key in BRANCHES]

@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from onnxopt.graph import Node, NotConstant, Value
+from onnxopt.graph.dimensions import as_runtimes_see
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import axis_of
 from onnxopt.ops.parameters import numbers
@@ -89,10 +90,15 @@ def _flat(rw: Rewriter, value: Value) -> Value:
     return rw.op("Reshape", value, rw.ints([-1]))
 
 
-def _index_of_each_row(indices: Value) -> Value | None:
-    """The tensor with one index for each row, if these indices only repeat it."""
+def _index_of_each_row(rw: Rewriter, indices: Value) -> Value | None:
+    """The vector with one index for each row, if these indices only repeat it."""
     column = expand.inputs[0] if (expand := indices.made_by("Expand")) else indices
-    return column if column.shape == (indices.shape[0], *(1,) * (indices.rank - 1)) else None
+    if column.rank != indices.rank or any(dim != 1 for dim in column.shape[1:]):
+        return None
+    if column.shape[0] == indices.shape[0]:
+        return _flat(rw, column)
+    count = materialize(rw, indices.shape[:1])
+    return count and rw.op("Expand", _flat(rw, column), count)
 
 
 @rule("ScatterElements")
@@ -101,13 +107,19 @@ def reduce_elements(node: Node, rw: Rewriter) -> Rewrite:
     if (reduction := node.attrs.get("reduction")) not in _REDUCTIONS:
         return Refusal("it has no reduction")
     (data, indices, updates), axis = node.inputs, axis_of(node)
-    if any(dim != updates.shape[other] for other, dim in enumerate(data.shape) if other != axis):
+    lacking = [0 if other == axis else dim - updates.shape[other] for other, dim in enumerate(data.shape)]
+    if any(as_runtimes_see(tuple(lacking), node.graph)):
         return Refusal("its updates may cover only a part of the other axes")
     size = _size(rw, data.shape[axis], data)
-    if axis == 0 and (column := _index_of_each_row(indices)):
-        return _scattered_rows(rw, node, _from_front(rw, _flat(rw, column), size), size, rw.op("Flatten", updates))
+    if not any(lacking) and axis == 0 and (column := _index_of_each_row(rw, indices)):
+        return _scattered_rows(rw, node, _from_front(rw, column, size), size, rw.op("Flatten", updates))
     hits = _hits(rw, _from_front(rw, indices, size), size, axis)
-    return rw.op(_REDUCTIONS[reduction][1], data, _reduced(rw, reduction, hits, updates, axis))
+    totals = _reduced(rw, reduction, hits, updates, axis)
+    if any(lacking):  # only a name says that nothing is lacking
+        if not (pads := materialize(rw, [*[0] * data.rank, *lacking], [data, updates])):
+            raise NotConstant("a size of the scattered tensor is out of reach")
+        totals = rw.op("Pad", totals, pads, rw.scalar(_neutral(reduction, data.dtype), data.dtype))
+    return rw.op(_REDUCTIONS[reduction][1], data, totals)
 
 
 @rule("ScatterND")

@@ -8,13 +8,23 @@ from onnxopt.graph import NotConstant, Value
 from onnxopt.passes.dims import ALLOW_ZERO_OPSET, materialize
 from onnxopt.passes.rules import Rewriter
 from onnxopt.symbolic import Dim
+from onnxopt.symbolic.algebra import broadcast_operands
 
 
 def computed(rw: Rewriter, dims: Sequence[Dim], near: Sequence[Value], *, scalar: bool = False) -> Value:
-    """Like `materialize`, but it refuses the rewrite if the sizes cannot be computed."""
-    if (value := materialize(rw, dims, near, scalar=scalar)) is None:
+    """Like `materialize`, but it refuses the rewrite if the sizes cannot be computed.
+
+    One size that is a broadcast of others is read from a vector that is broadcast so.
+    """
+    if value := materialize(rw, dims, near, scalar=scalar):
+        return value
+    first, *others = broadcast_operands(dims[0])
+    if len(dims) > 1 or scalar or not others:
         raise NotConstant("a size cannot be computed outside the subgraph")
-    return value
+    stand_in = rw.op("ConstantOfShape", computed(rw, [first], near))
+    for other in others:
+        stand_in = rw.op("Expand", stand_in, computed(rw, [other], near))
+    return rw.op("Shape", stand_in)
 
 
 def length(rw: Rewriter, x: Value, axis: int) -> Value:
