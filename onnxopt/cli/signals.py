@@ -38,7 +38,9 @@ def interruptible() -> Iterator[None]:
     def try_again(lost: Any) -> None:
         """Python would print and drop an exception that is raised in a finalizer, and each import runs some."""
         if received and isinstance(lost.exc_value, KeyboardInterrupt | Terminated):
-            threading.Timer(_RETRY_SECONDS, _thread.interrupt_main, [received[-1]]).start()
+            retry = threading.Timer(_RETRY_SECONDS, _thread.interrupt_main, [received[-1]])
+            restore.callback(retry.cancel)  # the command may be done before then
+            retry.start()
         else:
             usual_hook(lost)
 

@@ -31,8 +31,8 @@ class Converter:
         if path not in self._copies:
             self._remove_unused()
             model = graph.load(path)
-            quiet = self._session.fed_with(self._session.given)  # its warnings are of no further use
-            convert(model, self.request, self._recipe, quiet, self._kept)
+            with self._session.fed_with(self._session.given) as trials:  # its files and warnings are of no further use
+                convert(model, self.request, self._recipe, trials, self._kept)
             self._copies[path] = self._session.new_folder() / "converted.onnx"
             graph.save(model, self._copies[path])
         return self._copies[path]
