@@ -268,3 +268,10 @@ def test_queries_whose_keys_a_bias_hides(value):
     for softcap in (0.0, 5.0):
         attrs = {"num_heads": 2, "kv_num_heads": 1, "softcap": softcap}
         agrees(GROUP_QUERY, *operands, hiding(value), outputs=WITH_CACHE, **attrs)
+
+
+@needs_runtime("1.32")
+@pytest.mark.parametrize("value", [-65504, -np.inf])
+def test_causal_queries_whose_keys_an_fp16_bias_hides(value):
+    operands = *(tokens(2, dtype=np.float16) for _ in range(3)), None, None, hiding(value).astype(np.float16)
+    agrees(MULTI_HEAD, *operands, num_heads=2, unidirectional=1, tolerance=1e-2)
