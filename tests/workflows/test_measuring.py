@@ -13,6 +13,7 @@ from onnxopt.runtime.runner import RunError
 from onnxopt.storage.cache import read_entry, write_entry
 from onnxopt.workflows.measuring import gauges, probe
 from onnxopt.workflows.session import Workspace
+from onnxopt.workflows.tuning import judge
 from tests.examples import MODELS, cli, normal, run, write
 from tests.passes.programs import program
 from tests.support import ops
@@ -161,6 +162,14 @@ def test_what_is_timed_is_the_file_that_is_saved(machine, tmp_path, convert_io):
     assert ops(second) == ops(saved) and (run(second, **feed)[0] == run(saved, **feed)[0]).all()
     assert (first == onnx.load(machine.model)) != convert_io
     assert run(first, **feed)[0].shape == run(second, **feed)[0].shape
+
+
+def test_after_tuning_the_gain_is_that_of_the_saved_file(machine, monkeypatch):
+    monkeypatch.setattr(judge, "_SECONDS", 0)
+    machine.speedup = lambda *_: 0.5
+    result = machine.optimize(precision="fp16", tune=True, budget=0)
+    ((first, second, _),) = machine.timed
+    assert (result.gain.speedup, first, ops(second)) == (0.5, onnx.load(machine.model), ops(result.model))
 
 
 def test_no_pass_is_blamed_for_what_the_precision_costs(machine):

@@ -117,6 +117,8 @@ class Job:
             conversion = precision.convert(attempt.model, options.precision, self._recipe, session, plan.kept)
         if options.precision:
             self._save_lowered(attempt, plan, output)
+        if tuning and options.precision and "ort-cpu" in plan.destination.backends:
+            gain = self._timed(attempt.model)
         if self._verifier and plan.destination.builds_engines and not self._verifier.engines:
             attempt.verification = replace(attempt.verification, blockers=_blockers(attempt.model))
         if choices := options.tuner.saves_to:
@@ -208,6 +210,21 @@ class Job:
                 self._ready = made.model, made.outcome
                 return made.plan, made.gain
         return plan, None
+
+    def _timed(self, model: graph.Model) -> Gain:
+        """The final model against the input. Tuning has only compared models of one precision."""
+        from onnxopt.workflows.measuring.gauges import CpuGauge
+
+        session = self._session
+        if self._options.precision.convert_io:
+            return Gain(why_not_measured="the result takes other inputs than the original")
+        gauge = CpuGauge(session, self._recipe, Converter(session, precision.Request(), self._recipe, ()))
+        file = session.new_folder() / "final.onnx"
+        graph.save(model, file)
+        try:
+            return gauge.read(session.file, file).gain
+        except OnnxoptError as error:
+            return Gain(why_not_measured=str(error).rstrip("."))
 
     def _start_verifier(self, plan: Plan) -> None:
         """It starts on the original at once, while the passes are at work."""
