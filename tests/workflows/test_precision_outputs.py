@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 import onnxopt
@@ -104,9 +105,21 @@ def test_a_branch_that_did_not_run_has_no_error_of_0():
     assert taken.warnings == ("The error in fp16 covers only the branches that the inputs take.",)
 
 
-def test_rounding_an_input_of_positions_is_warned_of():
-    result = lowered("x[N,8]: MatMul(Sin(Mul(x, 2.0)), W[8,8])", convert_io=True)
-    assert any(warning.startswith("--convert-io rounds 'x'") for warning in result.warnings)
+@pytest.mark.parametrize(
+    ("body", "spared"),
+    [
+        ("MatMul(Sin(Mul(x, 2.0)), W[8,8])", ["x"]),
+        ("MatMul(Div(Sub(x, 37.77), 0.03), W[8,8])", ["x"]),
+        ("ReduceSum(Sigmoid(MatMul(x, W[8,8])), [0])", ["y"]),
+        ("ReduceMean(Sigmoid(MatMul(Sub(x, 0.5), W[8,8])), [0])", []),
+    ],
+)
+def test_the_interface_keeps_fp32_where_16_bits_would_lose_it(body, spared):
+    result = lowered(f"x[N,8]: y = {body}; y", convert_io=True)
+    ends = (*result.model.graph.input, *result.model.graph.output)
+    assert [end.name for end in ends if end.type.tensor_type.elem_type == onnx.TensorProto.FLOAT] == spared
+    assert [text.split("'")[1] for text in result.warnings if text.startswith("--convert-io leaves")] == spared
+    onnx.checker.check_model(result.model, full_check=True)
 
 
 @pytest.mark.parametrize(

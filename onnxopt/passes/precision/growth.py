@@ -62,6 +62,14 @@ def growth(order: Sequence[Node]) -> dict[Node, str]:
     return dict.fromkeys(states.nodes(), GROWS) | degrees.reasons
 
 
+def growing_ends(graph: Graph) -> set[Value]:
+    """The inputs and outputs that may be of any size."""
+    degrees = _Degrees()
+    degrees.visit(graph)
+    ends = (*graph.inputs, *graph.outputs)
+    return {value for value in ends if degrees.of(value) > _SAFE_DEGREE}
+
+
 def _passes_on(node: Node) -> list[Value]:
     return [] if node.op in HEAVY else keeps_magnitude(node)
 

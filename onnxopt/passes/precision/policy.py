@@ -13,8 +13,9 @@ from onnxopt.analysis.bodies import parts_of
 from onnxopt.graph import Model, Node, Tensor, Value
 from onnxopt.ops.axes.description import is_block_quantized
 from onnxopt.passes.invariants.loading import would_crash_in_fp16
+from onnxopt.passes.precision.centring import LARGE_MEAN
 from onnxopt.passes.precision.formats import Format
-from onnxopt.passes.precision.growth import GROWS
+from onnxopt.passes.precision.growth import GROWS, growing_ends
 from onnxopt.passes.precision.masks import MAKES_MASKS, only_softmaxed, run_time_masks
 from onnxopt.passes.precision.paths import HEAVY, moves, settled_values
 from onnxopt.passes.precision.recast import FLOAT, READS_ANY_TYPE, Edge, Mask, data_slots, gaps_opened
@@ -42,8 +43,6 @@ class Policy:
     """Those that may not, with the reason. Arithmetic on shapes, integers and constants stays unlisted."""
     masks: Mapping[Edge, Mask]
     """Operands whose huge negative elements only ever give Softmax a zero."""
-    position_inputs: tuple[str, ...]
-    """The fp32 inputs that nodes are kept in fp32 for, because they may hold positions."""
 
 
 def _finite_range(tensor: Tensor) -> Range:
@@ -157,8 +156,23 @@ def assess(model: Model, to: Format, ranges: Mapping[Value, Range], held: Mappin
             candidates.append(node)
     edges = [(node, slot) for node in candidates for slot in data_slots(node) if assessor.is_mask(node, slot)]
     masks = {edge: assessor.masks.levelled.get(edge, Mask.RAISED) for edge in edges}
-    positions = (v for v in model.graph.inputs if any(kept.get(reader) == POSITIONS for reader in v.consumers))
-    return Policy(tuple(candidates), kept, masks, tuple(v.name or "" for v in positions if v.dtype == FLOAT))
+    return Policy(tuple(candidates), kept, masks)
+
+
+def fragile_ends(model: Model, rules: Policy, to: Format) -> dict[str, str]:
+    """The fp32 inputs and outputs that must not take the 16-bit type, by name, each with what it may hold."""
+    main, contents = model.graph, {POSITIONS: "positions", LARGE_MEAN: "a large mean"}
+    fragile = {
+        value: contents[reason]
+        for value in main.inputs
+        for reader in value.consumers
+        if (reason := rules.kept.get(reader, "")) in contents
+    }
+    if to.dtype == TensorProto.FLOAT16:
+        fragile |= dict.fromkeys(growing_ends(main), "a sum or a count of any size")
+    names = [*(value.name or "" for value in main.inputs), *(info.name for info in main.output_infos)]
+    ends = zip(names, (*main.inputs, *main.outputs), strict=True)
+    return {name: fragile[value] for name, value in ends if value.dtype == FLOAT and value in fragile}
 
 
 def worthwhile(candidates: Sequence[Node]) -> frozenset[Node]:

@@ -213,15 +213,23 @@ def _moved_constant(value: Value) -> Node | None:
     return node if is_fixed and (data.const or _moved_constant(data)) else None
 
 
-def convert(model: Model, low: Container[Node], masks: Mapping[Edge, Mask], to: Format, *, interface: bool) -> None:
+def convert(
+    model: Model,
+    low: Container[Node],
+    masks: Mapping[Edge, Mask],
+    to: Format,
+    *,
+    interface: bool,
+    spared: Container[str] = (),
+) -> None:
     """Let the `low` nodes compute in a 16-bit type, with one cast for each value that crosses the border.
 
-    The operands in `masks` are made to fit first. With `interface`, the fp32 inputs and outputs are
-    rounded too, by casts that `expose` then removes. The model's types must have been inferred.
+    The operands in `masks` are made to fit first. With `interface`, the fp32 inputs and outputs whose names are not
+    `spared` are rounded too, by casts that `expose` then removes. The model's types must have been inferred.
     """
     caster, main = _Recaster(model, FLOAT, to.dtype), model.graph
     nodes = [node for node in main.walk() if node in low]
-    for value in _float_inputs(model) if interface else ():
+    for value in _float_inputs(model, spared) if interface else ():
         rounded = caster.cast(value, to.dtype)
         caster.twins[caster.restore(value, rounded), None] = rounded
     for node in nodes:
@@ -229,7 +237,7 @@ def convert(model: Model, low: Container[Node], masks: Mapping[Edge, Mask], to: 
         for back, result in caster.node(node, own_masks, to.mask):
             caster.twins[back, None] = caster.twins[back, to.mask] = result
     for slot, value in enumerate(main.outputs if interface else ()):
-        if value.dtype == FLOAT:
+        if value.dtype == FLOAT and main.output_infos[slot].name not in spared:
             main.set_input(main.sink, slot, caster.cast(caster.twin(value), FLOAT))
     caster.sweep()
 
@@ -245,11 +253,12 @@ def simulate(model: Model, of: Format) -> None:
             caster.node(node)
 
 
-def _float_inputs(model: Model) -> list[Value]:
-    return [value for value in model.graph.inputs if value.dtype == FLOAT and value not in model.graph.initializers]
+def _float_inputs(model: Model, spared: Container[str]) -> list[Value]:
+    required = (value for value in model.graph.inputs if value not in model.graph.initializers)
+    return [value for value in required if value.dtype == FLOAT and value.name not in spared]
 
 
-def expose(model: Model, to: Format) -> None:
+def expose(model: Model, to: Format, spared: Container[str] = ()) -> None:
     """Give the interface the 16-bit type, after `convert` with `interface`."""
     main = model.graph
 
@@ -261,11 +270,11 @@ def expose(model: Model, to: Format) -> None:
         return copy
 
     for slot, value in enumerate(main.outputs):
-        if value.dtype == FLOAT and (cast := value.made_by("Cast")):
+        if value.dtype == FLOAT and main.output_infos[slot].name not in spared and (cast := value.made_by("Cast")):
             main.set_input(main.sink, slot, cast.inputs[0])
             main.output_infos[slot] = declared(main.output_infos[slot])
             main.remove(cast)
-    for value in _float_inputs(model):
+    for value in _float_inputs(model, spared):
         for cast in value.consumers:
             main.replace(cast.output, value)
             main.remove(cast)

@@ -101,6 +101,7 @@ class _Search(Problem):
     def __init__(self, bench: _Bench, rules: policy.Policy, request: Request, report: Progress) -> None:
         self.bench, self.rules, self.request, self.report = bench, rules, request, report
         self.to = FORMATS[request.precision]
+        self.spared = policy.fragile_ends(bench.model, rules, self.to) if request.convert_io else {}
         self.trials: dict[frozenset[Node], Measurement | None] = {}
         worthwhile = policy.worthwhile(rules.candidates)
         self._sites = [node for node in rules.candidates if node in worthwhile]
@@ -121,7 +122,7 @@ class _Search(Problem):
         """A GPU rounds every value, and the CPU provider only some. Each output counts where it comes out worse."""
         model, reference = self.bench.model, self.bench.reference
         with recast.tentatively(model):
-            recast.convert(model, low, self.rules.masks, self.to, interface=self.request.convert_io)
+            recast.convert(model, low, self.rules.masks, self.to, interface=self.request.convert_io, spared=self.spared)
             with recast.tentatively(model):
                 recast.simulate(model, self.to)
                 rounded = reference.measure(self.bench.run())
@@ -253,14 +254,14 @@ def convert(
         warnings.append(f"The ranges for {to.name} come from generated inputs. Real --inputs are safer.")
     if not choice.low and not _computes_in(model, to):
         warnings.append(f"No node computes in {to.name}" + (f": {kept[0].reason}." if kept else "."))
-    if request.convert_io:
-        for name in rules.position_inputs:
-            warnings.append(f"--convert-io rounds {name!r}, which may hold positions that {to.name} cannot tell apart.")
+    spared = policy.fragile_ends(model, rules, to) if request.convert_io else {}
+    for name, content in spared.items():
+        warnings.append(f"--convert-io leaves {name!r} in fp32. It may hold {content}, which {to.name} would lose.")
 
     casts = _count_casts(model)
-    recast.convert(model, choice.low, rules.masks, to, interface=request.convert_io)
+    recast.convert(model, choice.low, rules.masks, to, interface=request.convert_io, spared=spared)
     if request.convert_io:
-        recast.expose(model, to)
+        recast.expose(model, to, spared)
     model.graph.journal.edits.clear()
     counted = _counted(measurement, request)
     return Conversion(
