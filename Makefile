@@ -32,7 +32,7 @@ conformance: .venv/ready
 	$(BIN)/python -m tests.conformance
 
 fuzz: .venv/ready
-	$(BIN)/python -m tests.random_graphs 20000
+	$(BIN)/python -m tests.random_graphs 20000 --jobs 0
 
 fuzz-tensorrt: .venv/ready
 	$(BIN)/python -m tests.random_builds 2000

@@ -1,11 +1,13 @@
 """Optimize many random graphs, and say which failed and how often each pass fired."""
 
 import argparse
+import contextlib
+import os
 import sys
 from collections import Counter
 
 from onnxopt.pipeline.catalog import PASSES
-from tests.random_graphs.sandbox import Sandbox
+from tests.random_graphs.sandbox import reports
 
 FULL_RUN = 5000
 """In so many graphs every pass must fire, or the generator no longer reaches it."""
@@ -18,12 +20,13 @@ def main():
     parser.add_argument("count", type=int, nargs="?", default=1000, help="how many graphs")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--shrink", action="store_true", help="print the smallest graph that shows each fault")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to use, or 0 for one on each core")
     arguments = parser.parse_args()
     fired, faults, done, seed = Counter(), Counter(), 0, arguments.start - 1
-    with Sandbox() as sandbox:
+    with contextlib.closing(reports(arguments.start, arguments.jobs or os.cpu_count(), arguments.shrink)) as stream:
         while done < arguments.count:
-            seed += 1
-            if report := sandbox.examine(seed, arguments.shrink):
+            seed, report = next(stream)
+            if report:
                 for kind, description in report.faults:
                     faults[kind] += 1
                     print(f"seed {seed}, {description}", flush=True)

@@ -1,9 +1,13 @@
 """Examines seeds in another process, because ONNX Runtime answers some models by aborting."""
 
+import collections
+import contextlib
+import itertools
 import multiprocessing
+import queue
 import re
 import traceback
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import NamedTuple
 
@@ -12,6 +16,9 @@ import onnx
 from tests.random_graphs.cases import generate
 from tests.random_graphs.shrink import shrunk
 from tests.random_graphs.trial import Examination, Fault, Unrunnable, optimize, trials
+
+AHEAD = 16
+"""The seeds that wait for each process, so that one slow graph leaves none idle."""
 
 
 class Report(NamedTuple):
@@ -100,3 +107,26 @@ class Sandbox:
         except BrokenProcessPool:
             return None
         return Report([], [("abort", "the process was aborted")])
+
+
+def reports(start, jobs, shrink=False):
+    """Each seed from the start on with its report, in order. Each of so many threads drives a sandbox."""
+    idle = queue.SimpleQueue()
+
+    def examine(seed):
+        sandbox = idle.get()
+        try:
+            return seed, sandbox.examine(seed, shrink)
+        finally:
+            idle.put(sandbox)
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(jobs):
+            idle.put(stack.enter_context(Sandbox()))
+        threads = ThreadPoolExecutor(jobs)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        pending = collections.deque()
+        for seed in itertools.count(start):
+            pending.append(threads.submit(examine, seed))
+            if len(pending) > AHEAD * jobs:
+                yield pending.popleft().result()

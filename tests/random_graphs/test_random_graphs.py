@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 from tests.examples import MODELS
 from tests.random_graphs.cases import Case, generate
 from tests.random_graphs.draft import RUNS
-from tests.random_graphs.sandbox import Sandbox
+from tests.random_graphs.sandbox import Sandbox, reports
 from tests.random_graphs.trial import Examination, Unrunnable, optimize, trials
 from tests.support import parse
 
@@ -34,9 +35,9 @@ def sandbox():
 
 @pytest.mark.parametrize("start", range(0, 600, BATCH))
 def test_never_wrong_never_costlier_and_stable(start, sandbox):
-    reports = {seed: report for seed in range(start, start + BATCH) if (report := sandbox.examine(seed))}
-    assert len(reports) > BATCH // 2
-    assert {seed: report.faults for seed, report in reports.items() if report.faults} == {}
+    found = {seed: report for seed in range(start, start + BATCH) if (report := sandbox.examine(seed))}
+    assert len(found) > BATCH // 2
+    assert {seed: report.faults for seed, report in found.items() if report.faults} == {}
 
 
 @pytest.mark.parametrize(("parts", "runs"), [("x, x", RUNS + 1), ("first, column", RUNS)])
@@ -54,6 +55,11 @@ def test_the_sandbox_outlives_its_process(sandbox):
     with pytest.raises(BrokenProcessPool):
         sandbox.call(os._exit, 1)
     assert sandbox.call(abs, -2) == 2
+
+
+def test_several_processes_give_the_same_reports_in_order(sandbox):
+    with contextlib.closing(reports(start=5, jobs=2)) as stream:
+        assert list(itertools.islice(stream, 4)) == [(seed, sandbox.examine(seed)) for seed in range(5, 9)]
 
 
 def digest():
