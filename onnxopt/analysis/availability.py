@@ -17,8 +17,9 @@ from typing import TypeAlias
 
 from onnx import TensorProto
 
-from onnxopt.analysis.blockers import enclosing, limits
+from onnxopt.analysis.blockers import enclosing, has_zero_point, limits
 from onnxopt.graph import Node, Value, schema
+from onnxopt.ops import Family, operator
 from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS
 
 Runtime: TypeAlias = Callable[[Node, int], Iterator[str]]
@@ -133,9 +134,19 @@ def tensorrt(node: Node, opset: int) -> Iterator[str]:
             yield f"TensorRT's tensors have {limits.MAX_RANK} dimensions at most"
     if node.op == "LSTM" and node.input(_PEEPHOLES).dtype in _HALVES:
         yield "TensorRT's LSTM has peepholes only in fp32"
+    if _shuffles_quantized(node):
+        yield "TensorRT takes a quantized activation only straight to a DequantizeLinear or out of the model"
     is_in_scan = any(outer.op == "Scan" for outer in enclosing(node))
     if is_in_scan and any(value.dtype in _HALVES for value in _values(node)):
         yield "TensorRT cannot mix precisions in the body of a Scan"
+
+
+def _shuffles_quantized(node: Node) -> bool:
+    """Whether a node shuffles the result of a QuantizeLinear that TensorRT would otherwise have."""
+    quantizer = node.input(0).made_by("QuantizeLinear")
+    if not quantizer or operator(node).family is not Family.SHUFFLE:
+        return False
+    return quantizer.output.dtype == TensorProto.INT8 and not has_zero_point(quantizer)
 
 
 def _values(node: Node) -> list[Value]:

@@ -165,3 +165,9 @@ def test_the_engine_multiplies_in_eight_bits():
 def test_other_targets_keep_the_quantized_operators(target):
     check(DYNAMIC, "DynamicQuantizeMatMul", target=target)
     assert ops(check(IN_EIGHT_BITS["padded"], target=target)) == ops(IN_EIGHT_BITS["padded"])
+
+
+def test_no_transpose_moves_below_a_quantizer_whose_result_leaves_the_model():
+    model = parse("""g (float[4,2,4] x) => (int8[4,2,4] y) <float s = {0.1}, int8 z = {0}>
+        { t = Transpose<perm=[2,1,0]>(x) y = QuantizeLinear(t, s, z) }""")
+    assert [node.op_type for node in optimized(model, target="tensorrt").graph.node] == ["Transpose", "QuantizeLinear"]
