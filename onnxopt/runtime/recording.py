@@ -7,7 +7,7 @@ import functools
 import itertools
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,10 @@ def ort_child() -> Child:
     return Child("ONNX Runtime", timeout=HANG_SECONDS)
 
 
+class SampleError(RunError):
+    """A model refuses a sample of the user's."""
+
+
 @dataclass(frozen=True)
 class Case:
     feed: Feed
@@ -47,6 +51,8 @@ class Recording:
     unstable: list[str]
     """The outputs that differed between two runs on one feed."""
     branches_not_run: Sequence[str] = ()
+    refused: Sequence[str] = ()
+    """A warning for each given sample that the model refuses, while it accepts another."""
 
     def repeatable(self, case: Case) -> Outputs:
         return {name: value for name, value in case.outputs.items() if name not in self.unstable}
@@ -55,7 +61,8 @@ class Recording:
 def record(model: Path, recipe: Recipe) -> Recording:
     """Feeds that the model accepts, and its outputs on them with the runtime's optimizations off."""
     with OrtRunner(model, optimize=False, custom_op_libs=recipe.custom_op_libs, memory=recipe.memory) as runner:
-        cases = [_run_given(runner, recipe, feed) for feed in recipe.given]
+        cases, refused = _run_samples(runner, recipe)
+        recipe = replace(recipe, given=[case.feed for case in cases])
         if not cases:
             cases.append(_confirm(runner, recipe, recipe.candidates(), seed=0))
         elif recipe.sizes and not any(recipe.sizes.items() <= case.sizes.items() for case in cases):
@@ -67,7 +74,7 @@ def record(model: Path, recipe: Recipe) -> Recording:
             cases += _switched(runner, recipe, cases)
         unstable = (name for case in cases for name in _random_outputs(runner, case.feed, case.outputs))
         random = list(dict.fromkeys(unstable))
-        return Recording([*cases, *_untied(runner, recipe, cases)], random)
+        return Recording([*cases, *_untied(runner, recipe, cases)], random, refused=refused)
 
 
 def _untied(runner: OrtRunner, recipe: Recipe, cases: Sequence[Case]) -> list[Case]:
@@ -83,13 +90,40 @@ def _untied(runner: OrtRunner, recipe: Recipe, cases: Sequence[Case]) -> list[Ca
     return found
 
 
-def _run_given(runner: OrtRunner, recipe: Recipe, feed: Feed) -> Case:
-    notify("Running the original")
+def _run_samples(runner: OrtRunner, recipe: Recipe) -> tuple[list[Case], list[str]]:
+    """The runs on the given samples, and a warning for each that fails. It is an error if all do."""
+    cases, failures = [], []
+    for feed in recipe.given:
+        notify("Running the original")
+        try:
+            cases.append(run_sample(runner, recipe, feed))
+        except SampleError as error:
+            failures.append((feed, error))
+    if failures and not cases:
+        raise failures[0][1]
+    return cases, [feeds.left_out(feed, error) for feed, error in failures]
+
+
+def accepted_samples(model: Path, recipe: Recipe, most: int | None = None) -> list[int]:
+    """The places of the first given samples that the model accepts."""
+    places = []
+    with OrtRunner(model, optimize=False, custom_op_libs=recipe.custom_op_libs) as runner:
+        for place, feed in enumerate(recipe.given):
+            notify("Running the original")
+            with contextlib.suppress(SampleError):
+                run_sample(runner, recipe, feed)
+                places.append(place)
+            if len(places) == most:
+                break
+    return places
+
+
+def run_sample(runner: OrtRunner, recipe: Recipe, feed: Feed) -> Case:
     sizes = feeds.sizes_of(recipe.specs, feed)
     try:
         return Case(feed, runner.run(feed), sizes, generated=False)
     except RunError as error:
-        raise RunError(recipe.conflict(sizes, feed) or str(error)) from error
+        raise SampleError(recipe.conflict(sizes, feed) or str(error)) from error
 
 
 def _at_other_sizes(runner: OrtRunner, recipe: Recipe, first: Case) -> list[Case]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 Feed: TypeAlias = Mapping[str, Any]
-"""Arrays by input name. A sequence is a list of arrays."""
+"""Arrays by input name. A sequence is a list, and a map a dict."""
 Outputs: TypeAlias = dict[str, Any]
 """Arrays by output name, in the model's order. A sequence is a list, a map a dict, and an empty optional None."""
 

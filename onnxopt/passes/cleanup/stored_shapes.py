@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Iterator
 
 import onnx
-from onnx import helper
+from onnx import TensorProto, helper
 
-from onnxopt.graph import Graph, Value
+from onnxopt.analysis.loops import Loop
+from onnxopt.graph import Builder, Graph, Type, Value
 from onnxopt.passes.rules import Rewriter
-from onnxopt.symbolic import Dim, Expr, is_resolved
+from onnxopt.symbolic import Dim, Expr, is_resolved, less_equal
 
 
 def _overclaims(info: onnx.ValueInfoProto, value: Value) -> bool:
@@ -30,6 +31,34 @@ def _results_and_constants(graph: Graph) -> Iterator[Value]:
         yield from (value for value in node.inputs if value.const)
 
 
+def _reconcile_scan_outputs(loop: Loop, rw: Rewriter) -> int:
+    """Keep ONNX's checker from finding that a scan output's declared size is false, as a rewrite can let it.
+
+    A runtime gives the declared sizes to the result of no trips. Where that may be seen they stay, and a Reshape to
+    the value's own shape hides the true ones. Elsewhere they go.
+    """
+    body, changes = loop.body, 0
+    for slot, (element, stacked) in enumerate(loop.scans, 1 + len(loop.states)):
+        info = onnx.ValueInfoProto()
+        info.CopyFrom(body.output_infos[slot])
+        sizes = zip(info.type.tensor_type.shape.dim, element.type.shape or (), strict=False)
+        false = [d for d, size in sizes if d.HasField("dim_value") and isinstance(size, int) and d.dim_value != size]
+        if not false:
+            continue
+        if not stacked.uses or (stacked.type.shape and less_equal(1, stacked.shape[0])):
+            for dim in false:
+                dim.Clear()
+            body.output_infos[slot] = info
+            changes += 1
+        elif not ((reshape := element.made_by("Reshape")) and reshape.inputs[1].made_by("Shape")):
+            build = Builder(body, rw.opset)
+            hidden = build.op("Reshape", element, shape := build.op("Shape", element))
+            hidden.type, shape.type = element.type, Type(TensorProto.INT64, (element.rank,))
+            body.set_input(body.sink, slot, hidden)
+            changes += 1
+    return changes
+
+
 def annotate(rw: Rewriter) -> int:
     """Drop stale shapes, and name the dynamic sizes around 2-D Convs.
 
@@ -44,6 +73,8 @@ def annotate(rw: Rewriter) -> int:
     for value in _results_and_constants(model.graph):
         if value.info and _overclaims(value.info, value):
             value.info, changes = None, changes + 1
+    loops = [Loop(node) for node in model.graph.walk() if node.op == "Loop" and Loop.is_well_formed(node)]
+    changes += sum(_reconcile_scan_outputs(loop, rw) for loop in loops)
     names: dict[Dim, str] = {}
 
     def spelled(dim: Dim) -> int | str:

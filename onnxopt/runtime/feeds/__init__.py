@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,10 @@ from onnxopt.runtime.runner import Feed
 from onnxopt.runtime.sizes import by_pattern, unknown_name
 from onnxopt.sizing import Sizes
 from onnxopt.symbolic import Dim
+
+if TYPE_CHECKING:
+    from onnxopt.runtime.feeds.maps import MapSpec
+    from onnxopt.runtime.feeds.size_inputs import SizeUse
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,33 @@ class InputSpec:
     """A value that suits it better than a random one."""
     settings: tuple[float, ...] = ()
     """The values that the model tells apart, if it is a switch."""
+    size_use: SizeUse | None = None
+    """What its numbers are to the size of some tensor."""
+    elements: tuple[Dim, ...] = ()
+    """The sizes that it holds along its last axis."""
+    map: MapSpec | None = None
+    """For a map, or a sequence of maps."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """The declared word for each symbol that is a label: "None" or the like, or a name whose axes differ in size."""
+
+
+class Sample(dict[str, Any]):
+    """A feed of the user's."""
+
+    origin = ""
+    """Its file, or its place among the given ones."""
+
+    @staticmethod
+    def of(feed: Feed, origin: str) -> Sample:
+        sample = Sample(feed)
+        sample.origin = origin
+        return sample
+
+
+def left_out(feed: Feed, cause: object) -> str:
+    """The warning for a sample that the original model refuses."""
+    subject = f"the sample {feed.origin}" if isinstance(feed, Sample) else "a sample"
+    return f"Left out {subject}, which the original refuses: {str(cause).rstrip('.')}."
 
 
 def symbols_of(specs: Sequence[InputSpec]) -> list[str]:

@@ -9,7 +9,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -18,7 +18,7 @@ import onnx
 from onnx import numpy_helper
 
 from onnxopt.errors import InputError
-from onnxopt.runtime.feeds import InputSpec, check_shapes
+from onnxopt.runtime.feeds import InputSpec, Sample, check_shapes, left_out
 from onnxopt.runtime.feeds.fitting import by_input_name, in_model_types
 from onnxopt.runtime.runner import Feed
 
@@ -32,7 +32,26 @@ _IN_FOLDERS = (r"test_data_set_\d+", r".*\.np[yz]", r".*\.json")  # the first th
 
 def load_feeds(inputs: Inputs, specs: Sequence[InputSpec], warnings: list[str]) -> list[dict[str, Any]]:
     """Every feed in these files, folders and mappings, fitted to the model's inputs."""
-    return [checked_feed(specs, feed, warnings) for feed in read_feeds(inputs, specs)]
+    return list(fitting(read_feeds(inputs, specs), lambda feed: checked_feed(specs, feed, warnings), warnings))
+
+
+def fitting(samples: Iterable[Sample], fit: Callable[[Feed], Feed], warnings: list[str]) -> Iterator[Sample]:
+    """The samples, fitted. One that does not fit is left out with a warning, and it is an error if none does."""
+    misfits: list[tuple[str, InputError]] = []
+    any_fits = False
+    for sample in samples:
+        fitted = None
+        try:
+            fitted, any_fits = Sample.of(fit(sample), sample.origin), True
+        except InputError as error:
+            misfits.append((left_out(sample, error), error))
+        if any_fits:
+            warnings += (warning for warning, _ in misfits)
+            misfits.clear()
+        if fitted is not None:
+            yield fitted
+    if misfits:
+        raise misfits[0][1]
 
 
 def checked_feed(specs: Sequence[InputSpec], feed: Feed, warnings: list[str]) -> dict[str, Any]:
@@ -41,20 +60,23 @@ def checked_feed(specs: Sequence[InputSpec], feed: Feed, warnings: list[str]) ->
     return fitted
 
 
-def read_feeds(inputs: Inputs, specs: Sequence[InputSpec]) -> Iterator[Feed]:
+def read_feeds(inputs: Inputs, specs: Sequence[InputSpec]) -> Iterator[Sample]:
     """The same, as they were saved, one file at a time. Files input_N.pb in a row make one feed, as in a folder."""
     sources = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs or ()
-    tensors: dict[str, Any] = {}
-    for source in itertools.chain.from_iterable(map(_expanded, sources)):
+    tensors = Sample()
+    for number, source in enumerate(itertools.chain.from_iterable(map(_expanded, sources)), 1):
+        origin = f"number {number}" if isinstance(source, Mapping) else str(source)
         found = [source] if isinstance(source, Mapping) else _read(source, specs)
         is_tensor = isinstance(source, Path) and source.suffix.lower() == ".pb"
         if tensors and (not is_tensor or tensors.keys() & found[0].keys()):
             yield tensors
-            tensors = {}
+            tensors = Sample()
         if is_tensor:
-            tensors |= found[0]
+            tensors = Sample.of({**tensors, **found[0]}, tensors.origin or origin)
+        elif len(found) == 1:
+            yield Sample.of(found[0], origin)
         else:
-            yield from found
+            yield from (Sample.of(feed, f"number {place} in {origin}") for place, feed in enumerate(found, 1))
     if tensors:
         yield tensors
 
@@ -112,7 +134,8 @@ def _read_file(path: Path, specs: Sequence[InputSpec]) -> list[Feed]:
         return [{required[0]: np.load(io.BytesIO(content), allow_pickle=False)}]
     document = json.loads(content)
     document = document.get("lst", [document]) if isinstance(document, dict) else document
-    return [{name: _polygraphy_array(value) for name, value in feed.items()} for feed in document]
+    maps = {spec.name for spec in specs if spec.map}
+    return [{name: v if name in maps else _polygraphy_array(v) for name, v in feed.items()} for feed in document]
 
 
 def _polygraphy_array(value: Any) -> Any:
@@ -142,7 +165,16 @@ def _read_test_data_set(folder: Path, specs: Sequence[InputSpec]) -> Feed:
     return feed
 
 
+def _as_dict(proto: onnx.MapProto) -> dict[Any, Any]:
+    items = numpy_helper.to_dict(proto).items()
+    return {key.decode() if isinstance(key, bytes) else key: value for key, value in items}
+
+
 def _read_tensor(file: Path, by_position: InputSpec, specs: Sequence[InputSpec]) -> Feed:
+    if by_position.map and not by_position.is_sequence:
+        return {by_position.name: _as_dict(onnx.MapProto.FromString(file.read_bytes()))}
+    if by_position.map:
+        return {by_position.name: list(map(_as_dict, onnx.SequenceProto.FromString(file.read_bytes()).map_values))}
     if by_position.is_sequence:
         return {by_position.name: numpy_helper.to_list(onnx.SequenceProto.FromString(file.read_bytes()))}
     tensor = onnx.TensorProto.FromString(file.read_bytes())

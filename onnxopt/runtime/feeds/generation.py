@@ -37,7 +37,7 @@ def generate(specs: Sequence[InputSpec], sizes: Sizes, seed: int = 0, like: Feed
         if like and not _is_outdated(spec, changed):
             is_tensor = spec.shape is not None and isinstance(like[spec.name], np.ndarray)
             feed[spec.name] = _resized(like[spec.name], shapes[spec.name]) if is_tensor else like[spec.name]
-        elif spec.is_sequence:
+        elif spec.is_sequence and not spec.map:
             feed[spec.name] = [_made_up(spec, shapes[spec.name], sizes, rng) for _ in range(2)]
         else:
             feed[spec.name] = _made_up(spec, [2, 3] if spec.shape is None else shapes[spec.name], sizes, rng)
@@ -60,13 +60,18 @@ def _resized(array: NDArray[Any], shape: Sequence[int]) -> NDArray[Any]:
     return array
 
 
-def _made_up(spec: InputSpec, shape: Sequence[int], sizes: Sizes, rng: np.random.Generator) -> NDArray[Any]:
+def _made_up(spec: InputSpec, shape: Sequence[int], sizes: Sizes, rng: np.random.Generator) -> Any:
+    if spec.map and spec.map.keys and not spec.is_sequence:
+        return spec.map.made_up(rng)
     if spec.dtype is None:
         raise InputError(f"onnxopt cannot make up a value for the input {spec.name!r}. Give one with --inputs.")
     count = None if spec.count is None else size_of(spec.count, {**dict.fromkeys(names_in(spec.count), 1), **sizes})
     values: Any
     if spec.example is not None:
         values = np.resize(spec.example, shape)
+    elif spec.elements:
+        held = [size_of(dim, {**dict.fromkeys(names_in(dim), 1), **sizes}) for dim in spec.elements]
+        values = np.broadcast_to(np.resize(held, shape[-1:]), shape)
     elif spec.dtype.kind == "O":
         values = rng.choice(["a", "b", "the", "model"], shape)
     elif spec.role == "mask":

@@ -16,6 +16,8 @@ from onnxopt.graph.dimensions import dimension_name
 from onnxopt.graph.types import FLOATS
 from onnxopt.runtime.comparison import Precision, coarsest
 from onnxopt.runtime.feeds import InputSpec
+from onnxopt.runtime.feeds.maps import MapSpec
+from onnxopt.runtime.feeds.size_inputs import size_use
 from onnxopt.runtime.feeds.switches import settings_of
 
 _CARRIERS = ("Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -41,7 +43,10 @@ def declared(value: Value) -> InputSpec:
     is_optional = value.default is not None or kind.HasField("optional_type")
     kind = kind.optional_type.elem_type if kind.HasField("optional_type") else kind
     is_sequence = kind.HasField("sequence_type")
-    tensor = (kind.sequence_type.elem_type if is_sequence else kind).tensor_type
+    element = kind.sequence_type.elem_type if is_sequence else kind
+    if element.HasField("map_type"):
+        return InputSpec(name, None, None, is_sequence, is_optional, map=MapSpec.of(element.map_type, value))
+    tensor = element.tensor_type
     dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type in _DTYPES else None
     dims = tuple(_dimension(dim, name, axis) for axis, dim in enumerate(tensor.shape.dim))
     words = ((symbol, dim.dim_param) for symbol, dim in zip(dims, tensor.shape.dim, strict=True))
@@ -65,6 +70,8 @@ def _with_hints(spec: InputSpec, value: Value, quiet: list[int] | None) -> Input
     elif quiet and spec.shape is not None and all(isinstance(dim, int) and 0 < dim <= 16 for dim in spec.shape):
         hints["example"] = gains = np.ones(int(spec.shape[0]) if spec.shape else 1)
         gains.put(quiet, 0, mode="wrap")
+    elif spec.dtype is not None and (use := size_use(value, spec.shape, is_float=spec.dtype.kind == "f")):
+        hints["size_use"] = use
     elif "mask" in spec.name.lower():
         hints["role"] = "mask"
     elif is_integer:

@@ -9,8 +9,12 @@ from dataclasses import replace
 import numpy as np
 
 from onnxopt.runtime.feeds import InputSpec
+from onnxopt.runtime.feeds.size_inputs import SizeUse
 from onnxopt.sizing import Role, SizeSpace, input_space
 from onnxopt.symbolic import Dim, symbol
+
+_SIDES = (48, 64)
+_BOUNDS = (1, 2, 9, 12)  # as of a box: the starts, and then the ends
 
 
 def declared_space(specs: Sequence[InputSpec]) -> SizeSpace:
@@ -34,6 +38,8 @@ def _meaningful(spec: InputSpec, specs: Sequence[InputSpec], space: SizeSpace) -
     past = _first(space, Role.PAST, 0)
     if spec.name in space.flags:
         return replace(spec, example=np.array(space.flags[spec.name]))
+    if spec.size_use:
+        return replace(spec, elements=_sizes_held(spec, specs))
     if spec.role == "positions":
         return replace(spec, count=past)
     if spec.role == "mask" and spec.shape and past != 0 and spec.shape[-1] in space.definitions:
@@ -42,6 +48,21 @@ def _meaningful(spec: InputSpec, specs: Sequence[InputSpec], space: SizeSpace) -
         counted = _of_cache(spec.name.lower(), past, _first(space, Role.NEW, 1)) if past != 0 else None
         return replace(spec, role="fill", count=counted) if counted else replace(spec, count=_valid(spec, specs, space))
     return spec
+
+
+def _sizes_held(spec: InputSpec, specs: Sequence[InputSpec]) -> tuple[Dim, ...]:
+    """A height and a width are those of the model's image, if it has one. A factor is 2, for the last two axes."""
+    length = int(spec.shape[-1]) if spec.shape else 1
+    if spec.size_use is SizeUse.BOUNDS:
+        return _BOUNDS
+    if spec.size_use is SizeUse.FACTOR:
+        return (*[1] * (length - 2), 2, 2)
+    image = next((other.shape for other in specs if other.shape and len(other.shape) > 2 and not other.is_sequence), ())
+    if len(image) == length > 2:
+        return tuple(map(_dim, image))
+    is_channels_last = bool(image) and image[-1] in (1, 3, 4) and image[1] not in (1, 3, 4)
+    sides = (image[-3:-1] if is_channels_last else image[-2:]) or _SIDES
+    return tuple(map(_dim, sides[-length:]))
 
 
 def _of_cache(name: str, past: Dim, new: Dim) -> Dim | None:

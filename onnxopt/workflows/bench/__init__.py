@@ -27,7 +27,7 @@ from onnxopt.runtime.tensorrt.edition import find_edition
 from onnxopt.runtime.tensorrt.loading import EngineFile, EngineInterface, is_engine, read_interface
 from onnxopt.runtime.tensorrt.options import EngineOptions
 from onnxopt.workflows.backends import BACKENDS, ORT_CUDA, TENSORRT, Backend, backend_named
-from onnxopt.workflows.bench.cases import case_of, sweep
+from onnxopt.workflows.bench.cases import cases_of, sweep
 from onnxopt.workflows.bench.results import BenchResult, BenchRow
 from onnxopt.workflows.bench.rows import Contender, Timekeeper, Venue
 from onnxopt.workflows.optimize.job import Job
@@ -130,7 +130,7 @@ def _run(
     ranges = {name: sizes for name, sizes in (feeding.dims or {}).items() if isinstance(sizes, SizeRange)}
     bounds = profiles.read_ranges(base.specs, (feeding.min_shapes, None, feeding.max_shapes), ranges)
     recipes = sweep(replace(base, sizes={**bounds.typical, **base.sizes}), feeding)
-    cases = [case_of(workspace, recipe) for recipe in recipes]
+    cases = cases_of(workspace, recipes)
     optimization = None
     if len(contenders) == 1 and isinstance(workspace, Session):
         optimized = workspace.new_folder() / "optimized.onnx"

@@ -9,7 +9,7 @@ from dataclasses import replace
 from onnxopt.errors import InputError
 from onnxopt.runtime import feeds
 from onnxopt.runtime.feeds.recipe import Recipe
-from onnxopt.runtime.recording import Case
+from onnxopt.runtime.recording import Case, SampleError
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.sizes import SizeRange
 from onnxopt.sizing import Sizes
@@ -42,20 +42,40 @@ def _at(base: Recipe, sizes: Sizes) -> Recipe:
     return replace(base, sizes=fixed, memory=None if fixed else base.memory)
 
 
-def case_of(workspace: Workspace, recipe: Recipe) -> Case:
-    """A feed, with the outputs of the session's model as far as it gives any twice."""
+def cases_of(workspace: Workspace, recipes: Sequence[Recipe]) -> list[Case]:
+    """A feed for each recipe, with the outputs of the session's model as far as it gives any twice.
+
+    A sample that the model refuses is left out, if it accepts another.
+    """
     if not isinstance(workspace, Session):
-        return _without_outputs(recipe)
+        return list(map(_without_outputs, recipes))
+    runs = [_recorded(workspace, recipe) for recipe in recipes]
+    accepts_any = not all(isinstance(run, SampleError) for run in runs)
+    cases = []
+    for recipe, run in zip(recipes, runs, strict=True):
+        if isinstance(run, SampleError) and accepts_any:
+            workspace.warn_once([feeds.left_out(recipe.given[0], run)])
+        else:
+            cases.append(_unchecked(workspace, recipe, run) if isinstance(run, RunError) else run)
+    return cases
+
+
+def _recorded(session: Session, recipe: Recipe) -> Case | RunError:
     try:
-        recording = workspace.record(workspace.file, recipe)
-    except RunError as error:  # it may have TensorRT's plugins in it
-        case = _without_outputs(recipe)
-        if conflict := recipe.conflict(case.sizes, case.feed):
-            raise InputError(f"{conflict} Give other sizes.") from error
-        workspace.warnings.append(f"No outputs are compared, because ONNX Runtime cannot run {workspace.file}: {error}")
-        return case
-    workspace.warnings += (f"The output {name!r} is random, so it is not compared." for name in recording.unstable)
+        recording = session.record(session.file, recipe)
+    except RunError as error:
+        return error
+    session.warnings += (f"The output {name!r} is random, so it is not compared." for name in recording.unstable)
     return replace(recording.cases[0], outputs=recording.repeatable(recording.cases[0]))
+
+
+def _unchecked(session: Session, recipe: Recipe, error: RunError) -> Case:
+    """The case for a model that ONNX Runtime cannot run. It may have TensorRT's plugins in it."""
+    case = _without_outputs(recipe)
+    if conflict := recipe.conflict(case.sizes, case.feed):
+        raise InputError(f"{conflict} Give other sizes.") from error
+    session.warnings.append(f"No outputs are compared, because ONNX Runtime cannot run {session.file}: {error}")
+    return case
 
 
 def _without_outputs(recipe: Recipe) -> Case:

@@ -94,6 +94,7 @@ class _Job:
         """A model that fails its own golden gets none, and keeps the one that it had."""
         try:
             recording = record(self.original, self.recipe)
+            self.session.warn_once(recording.refused)
         except RunError as error:
             cause = str(error).rstrip(".")
             raise InputError(f"The model cannot be run: {cause}. It may need 'inputs', 'shape' or 'dim'.") from error

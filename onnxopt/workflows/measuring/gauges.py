@@ -19,6 +19,7 @@ from onnxopt.runtime import duel
 from onnxopt.runtime.environment import cpu_and_runtime, machine_identity
 from onnxopt.runtime.feeds import sizes_of
 from onnxopt.runtime.feeds.recipe import HANG_SECONDS, Recipe
+from onnxopt.runtime.recording import accepted_samples
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.tensorrt.edition import find_edition
 from onnxopt.runtime.tensorrt.engines import build_engine, capability_for
@@ -76,7 +77,16 @@ class Gauge(abc.ABC):
         if not self._recipe.given and self._recipe.space.roles:
             with contextlib.suppress(RunError):
                 return self._session.record(self._session.file, self._recipe).cases[0].feed
-        return self._recipe.first_feed()
+        return replace(self._recipe, given=self._samples(most=1)).first_feed()
+
+    def _samples(self, most: int | None = None) -> Sequence[Feed]:
+        """The first given samples that the original accepts. Verification names the others."""
+        given, session = self._recipe.given, self._session
+        if len(given) > 1:
+            with contextlib.suppress(RunError):
+                places = session.child.call(accepted_samples, session.file, self._recipe, most)
+                return [given[place] for place in places] or given
+        return given
 
 
 class CpuGauge(Gauge):
@@ -173,7 +183,7 @@ class EngineGauge(Gauge):
         return Reading(gain, after.kernels > before.kernels or after.fused_attention < before.fused_attention)
 
     def _count(self, label: str, model: Path, shows_progress: bool) -> _Counts:
-        seen = covering(self._recipe.with_corners([self._feed, *self._recipe.given]))
+        seen = covering(self._recipe.with_corners([self._feed, *self._samples()]))
         profile = widened(seen, self._recipe, self._ranges)
         progress = self._session.progress if shows_progress else None
         try:

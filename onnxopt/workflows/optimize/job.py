@@ -22,6 +22,7 @@ from onnxopt.runtime.feeds import by_symbol
 from onnxopt.runtime.feeds.interface import precision_of
 from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.runtime.isolation import Progress
+from onnxopt.runtime.recording import Recording
 from onnxopt.workflows import precision
 from onnxopt.workflows.measuring.results import Gain, estimated
 from onnxopt.workflows.optimize import recovery
@@ -124,6 +125,8 @@ class Job:
         if choices := options.tuner.saves_to:
             faulty = (each.name for each in dropped if each.name in PASSES)
             save_choices(replace(plan, skip=(*plan.skip, *faulty)), choices)
+        if self._verifier and isinstance(recording := self._verifier.recording, Recording):
+            session.warn_once(recording.refused)
         session.warnings += map(recovery.warning, dropped)
         if options.verifying.enabled and attempt.verification.reason:
             session.warnings.append(f"Not verified: {attempt.verification.reason}")

@@ -92,7 +92,7 @@ def _examples(recording: Recording, recipe: Recipe, ranges: profiles.Ranges) -> 
     for feed in ends:
         if conflict := recipe.conflict(feeds.sizes_of(recipe.specs, feed), feed):
             raise InputError(f"{conflict} Give other sizes.")
-    return recipe.with_corners([first.feed, *recipe.given, *ends])
+    return recipe.with_corners([first.feed, *(case.feed for case in recording.cases if not case.generated), *ends])
 
 
 def _cut_sizes(dims: Mapping[str, int | Sequence[int]], specs: Sequence[feeds.InputSpec]) -> dict[str, Sequence[int]]:
@@ -167,6 +167,7 @@ class _Partitioning:
         if isinstance(recording := self._verifier.recording, RunError):
             raise InputError(f"Cannot run {session.file}: {recording}\nGive real --inputs, or sizes with --shape.")
         self._recording = recording
+        session.warn_once(recording.refused)
 
     def optimized(self) -> tuple[Path, Sequence[str]]:
         """The whole model, and what TensorRT was seen to get wrong in it."""

@@ -21,7 +21,7 @@ from onnxopt.passes.precision.ranges import probed
 from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.quality import resolve_kinds, with_measures
-from onnxopt.runtime.recording import record, replay
+from onnxopt.runtime.recording import replay
 from onnxopt.runtime.runner import Outputs, RunError
 from onnxopt.workflows.precision.request import Request
 from onnxopt.workflows.precision.rounding import IGNORED, Measured, Measurement, Reference, Unmeasured
@@ -71,7 +71,7 @@ class _Bench:
         self.file = session.new_folder() / "model.onnx"
         kinds = resolve_kinds(request.kinds, [info.name for info in model.graph.output_infos])
         save(model, self.file)
-        self.reference = Reference(self.child.call(record, self.file, recipe), session.output_facts, kinds)
+        self.reference = Reference(session.record(self.file, recipe), session.output_facts, kinds)
         with_measures(self.reference.metrics, request.bounds)
 
     def run(self) -> list[Outputs]:

@@ -14,9 +14,11 @@ from onnxopt.graph.output_facts import OutputFacts
 from onnxopt.passes.quantization.statistics import Collector, Statistics, Window
 from onnxopt.runtime import quality
 from onnxopt.runtime.comparison import Tolerance, compare_outputs
+from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.runtime.isolation import notify, progress_bar
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.quality import Metric, Quality
+from onnxopt.runtime.recording import SampleError, run_sample
 from onnxopt.runtime.runner import Feed, Outputs
 from onnxopt.workflows.quantization.samples import read
 
@@ -52,6 +54,18 @@ def _with_progress(title: str, feeds: Sequence[Path]) -> Iterator[Path]:
     for done, feed in enumerate(feeds):
         notify(f"{title} {progress_bar(done / len(feeds))} feed {done + 1} of {len(feeds)}")
         yield feed
+
+
+def refusals(model: Path, recipe: Recipe, feeds: Sequence[Path]) -> dict[Path, str]:
+    """Why the model refuses each feed that it does."""
+    causes = {}
+    with OrtRunner(model, optimize=False, custom_op_libs=recipe.custom_op_libs) as runner:
+        for file in _with_progress("Trying the samples", feeds):
+            try:
+                run_sample(runner, recipe, read(file))
+            except SampleError as error:
+                causes[file] = str(error)
+    return causes
 
 
 def set_exam(model: Path, exam: Exam, facts: Mapping[str, OutputFacts], kinds: Mapping[str, str]) -> Exam:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NoReturn
 
 from onnxopt.analysis.blockers import label
@@ -43,8 +44,9 @@ class Quantizing:
             raise InputError(f"{request.precision} needs real inputs, to calibrate on and to judge by. {_HOW_TO_FEED}")
         self._outputs = [info.name for info in session.model.graph.output_infos]
         self._kinds = resolve_kinds(request.kinds, self._outputs)
-        self._samples = Samples.of(session.all_feeds(), session.new_folder())
+        self._samples = Samples.of(session.all_feeds(), session.new_folder(), self._refusals)
         self.warnings = list(_doubts(self._samples))
+        session.warn_once(self._samples.refused)
         self.result = Quantization(
             precision=request.precision,
             bounds=request.least if request.bounds or request.max_error is None else None,
@@ -52,6 +54,14 @@ class Quantizing:
             calibration_feeds=len(self._samples.calibration),
             held_back_feeds=len(self._samples.held_back),
         )
+
+    def _refusals(self, files: list[Path]) -> dict[Path, str]:
+        session = self._session
+        recipe = replace(session.recipe({}), given=())
+        try:
+            return session.child.call(runs.refusals, session.file, recipe, files, progress=session.progress)
+        except RunError:  # the model does not load, which the first exam reports
+            return {}
 
     def set_exams(self, model: Model, target: Target) -> Exams:
         """Record the answers of the model, while it is still exact."""

@@ -8,7 +8,7 @@ import itertools
 import os
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,7 +22,7 @@ from onnxopt.graph.dimensions import dimension_names
 from onnxopt.graph.output_facts import OutputFacts
 from onnxopt.runtime import feeds
 from onnxopt.runtime.feeds.axes import differing_axes, symbols_by_label, untied
-from onnxopt.runtime.feeds.files import Inputs, checked_feed, read_feeds
+from onnxopt.runtime.feeds.files import Inputs, checked_feed, fitting, read_feeds
 from onnxopt.runtime.feeds.interface import input_specs
 from onnxopt.runtime.feeds.meaning import declared_space, with_meaning
 from onnxopt.runtime.feeds.recipe import Axes, Recipe
@@ -91,7 +91,12 @@ class Workspace:
             self.progress(message)
 
     def record(self, model: Path, recipe: Recipe) -> Recording:
-        return self.child.call(record, model, recipe, progress=self.progress)
+        recording: Recording = self.child.call(record, model, recipe, progress=self.progress)
+        self.warn_once(recording.refused)
+        return recording
+
+    def warn_once(self, warnings: Iterable[str]) -> None:
+        self.warnings += [warning for warning in dict.fromkeys(warnings) if warning not in self.warnings]
 
 
 class Session(Workspace):
@@ -108,7 +113,7 @@ class Session(Workspace):
         self._spell_out_patterns()
         if self.changes:
             self.specs = input_specs(self.changes.apply(self._model))
-        self._unread = map(self._fitted, read_feeds(feeding.inputs, self._declared))
+        self._unread = fitting(read_feeds(feeding.inputs, self._declared), self._fitted, self.warnings)
         self.given: Sequence[Feed] = list(
             itertools.islice(self._unread, _GIVEN_SAMPLES if feeding.are_samples else None)
         )

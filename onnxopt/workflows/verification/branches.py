@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from onnx import TensorProto
@@ -70,11 +71,11 @@ def with_feeds(recording: Recording, path: Path, recipe: Recipe, more: Sequence[
             outputs, random = child.call(rerun, path, feed, recipe)
             cases.append(Case(feed, outputs, sizes_of(recipe.specs, feed), generated=True))
             unstable += random
-    return Recording(cases, list(dict.fromkeys(unstable)), recording.branches_not_run)
+    return replace(recording, cases=cases, unstable=list(dict.fromkeys(unstable)))
 
 
 def with_every_branch(
     recording: Recording, path: Path, recipe: Recipe, child: Child, progress: Progress | None = None
 ) -> Recording:
     more, missed = explore(path, recipe, [case.feed for case in recording.cases], child, progress)
-    return with_feeds(Recording(recording.cases, recording.unstable, missed), path, recipe, more, child)
+    return with_feeds(replace(recording, branches_not_run=missed), path, recipe, more, child)

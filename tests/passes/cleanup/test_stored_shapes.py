@@ -1,9 +1,10 @@
 """Stored shapes that are wrong go, since ONNX's own inference stops at them."""
 
+import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
-from tests.support import is_valid, optimized, parse
+from tests.support import is_valid, optimized, parse, session
 
 SUM = "g (float[N,3] x) => (float[N,1] y) { axes = Constant<value_ints=[1]>() y = ReduceSum(x, axes) }"
 
@@ -15,3 +16,24 @@ def test_a_constant_keeps_its_stored_shape_only_if_that_is_true(shape, kept):
     result = optimized(model)
     assert [info.name for info in result.graph.value_info] == kept
     assert is_valid(result)
+
+
+@pytest.mark.parametrize("trips", ["two", "count"])
+def test_a_scan_output_with_a_false_size_stays_valid_and_keeps_its_shapes(trips):
+    """The checker cannot see through the computed target, but it can once that is a constant."""
+    model = parse(f"""g (float[2,6] x, int64 count) => (float[?,?,?] y) <int64 two = {{2}}> {{
+        y = Loop({trips}, "") <body = b (int64 i, bool c) => (bool going, float[1,2] row) {{
+            going = Identity(c)
+            turned = Transpose(x)
+            target = Shape(turned)
+            row = Reshape(x, target)
+        }}>
+    }}""")
+    result = optimized(model)
+    assert is_valid(model)
+    assert is_valid(result)
+    for count in (0, 3):
+        feed = {"x": np.arange(12, dtype=np.float32).reshape(2, 6), "count": np.array(count)}
+        np.testing.assert_array_equal(
+            session(result).run(None, feed)[0], session(model).run(None, feed)[0], strict=True
+        )
