@@ -123,6 +123,10 @@ def test_what_is_brought_back_is_converted(body, products):
     assert converted(program(text, **CONSTANTS))[1].count("MatMul") == 2 + products
 
 
+def test_a_softmax_over_any_length_stays_in_fp32_outside_attention():
+    assert converted(program("x[N,8]: Softmax<axis=0>(MatMul(x, w))", **CONSTANTS))[1] == ["MatMul"]
+
+
 def test_bf16_has_the_range_for_a_sum_but_not_the_bits_to_run_one():
     model = program("x[N,8]: h = MatMul(x, eye); MatMul(T10(h), h); ReduceMean(h, [0])", **CONSTANTS)
     assert converted(model, "bf16")[1] == ["MatMul", "Transpose", "MatMul"]
@@ -201,6 +205,14 @@ def test_the_attention_operator_keeps_its_masked_rows(simulated):
     model = program(text, opset=23, **CONSTANTS)
     assert error(model, {"x": normal(1, 2, 16, 8), "keep": KEEP}, simulated=simulated) < 0.005
     assert "Attention" in converted(model)[1]
+
+
+@pytest.mark.parametrize("name", ["least float", "chosen, then added"])
+def test_tensorrt_fuses_attention_around_its_masks(name, builder):
+    heads = "; ".join(f"{each} = T0213(Reshape(MatMul(x, W{each}[256,256]), [1,16,4,64]))" for each in "qkv")
+    text = f"x[1,16,256] bool keep[1,16]: {heads}; s = MatMul(q, T0132(k)); MatMul(Softmax({MASKED[name]}), v)"
+    kernels = builder.kernels(converted(program(text, **CONSTANTS))[0])
+    assert sum("mha" in str(kernel) for kernel in kernels) == 1
 
 
 TABLE = normal(512, 8)

@@ -14,7 +14,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from onnxopt.analysis.attention import is_attention_product
+from onnxopt.analysis.attention import is_attention_product, is_in_attention
 from onnxopt.graph import Graph, Node, NotConstant, UnknownRank, Value, parameter
 from onnxopt.graph.types import FLOATS, bits
 from onnxopt.ops import Family, operator, reduced_axes
@@ -143,7 +143,7 @@ class _Degrees:
         if (is_divided or reads_tiny) and self.of(node.output) < -_SAFE_DEGREE:
             self._tiny.update(node.outputs)
         is_large = any(self._as_term(value) > _SAFE_DEGREE for value in operands) or self.of(node.output) > _SAFE_DEGREE
-        if node.op in (*_MEANS, *_NORMS, *_RUNNING) and _is_long(node) and not _is_group_norm(node):
+        if _accumulates(node):
             self.reasons[node] = ACCUMULATES
         elif is_large or is_divided or reads_tiny:
             self.reasons.setdefault(node, GROWS)
@@ -257,6 +257,13 @@ def _count(node: Node) -> Dim | None:
 def _is_long(node: Node) -> bool:
     count = _count(node)
     return not isinstance(count, int) or count > _MANY_TERMS
+
+
+def _accumulates(node: Node) -> bool:
+    """Whether it adds up many terms inside. The kernels of attention do that in fp32."""
+    if node.op == "Softmax":
+        return bool(node.output.type.shape) and _has_dynamic_distribution(node) and not is_in_attention(node)
+    return node.op in (*_MEANS, *_NORMS, *_RUNNING) and _is_long(node) and not _is_group_norm(node)
 
 
 def _is_group_norm(node: Node) -> bool:
