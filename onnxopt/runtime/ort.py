@@ -121,11 +121,14 @@ class OrtRunner(Runner):
         self.outputs: dict[str, str] = {value.name: value.type for value in self.session.get_outputs()}
         """Each one's type, such as "tensor(float)"."""
         self._names = list(self.outputs)
+        self._map_sequences = [name for name, kind in self.inputs.items() if kind.startswith("seq(map")]
         self._run_options = ort.RunOptions()
         is_raw = any(map(_NOT_IN_NUMPY.match, (*self.inputs.values(), *self.outputs.values())))
         self._run = _run_raw if is_raw else type(self.session).run
 
     def execute(self, feed: Feed) -> Outputs:
+        if self._map_sequences:  # the runtime takes any list for a sequence of tensors
+            feed = {name: tuple(value) if name in self._map_sequences else value for name, value in feed.items()}
         try:
             return dict(zip(self._names, self._run(self.session, self._names, feed, self._run_options), strict=True))
         except Exception as error:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 
 import onnx
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from onnxopt.analysis.loops import Loop
 from onnxopt.graph import Builder, Graph, Type, Value
+from onnxopt.passes.cleanup.size_names import name_sizes
 from onnxopt.passes.rules import Rewriter
-from onnxopt.symbolic import Dim, Expr, is_resolved, less_equal
+from onnxopt.symbolic import is_resolved, less_equal
 
 
 def _overclaims(info: onnx.ValueInfoProto, value: Value) -> bool:
@@ -60,40 +60,12 @@ def _reconcile_scan_outputs(loop: Loop, rw: Rewriter) -> int:
 
 
 def annotate(rw: Rewriter) -> int:
-    """Drop stale shapes, and name the dynamic sizes around 2-D Convs.
-
-    ONNX Runtime adds a residual within the Conv's kernel only if it sees that both have one shape, which its own
-    inference cannot tell once a size is computed.
-    """
-    model, changes = rw.model, 0
-    declared = {
-        d.dim_param for value in model.graph.inputs if value.info for d in value.info.type.tensor_type.shape.dim
-    }
-    taken = declared | {d.dim_param for info in model.graph.output_infos for d in info.type.tensor_type.shape.dim}
-    for value in _results_and_constants(model.graph):
+    """Drop stale shapes, and name the dynamic sizes that ONNX Runtime must see as equal, or must not."""
+    graph, changes = rw.model.graph, 0
+    for value in _results_and_constants(graph):
         if value.info and _overclaims(value.info, value):
             value.info, changes = None, changes + 1
-    loops = [Loop(node) for node in model.graph.walk() if node.op == "Loop" and Loop.is_well_formed(node)]
+    loops = [Loop(node) for node in graph.walk() if node.op == "Loop" and Loop.is_well_formed(node)]
     changes += sum(_reconcile_scan_outputs(loop, rw) for loop in loops)
-    names: dict[Dim, str] = {}
-
-    def spelled(dim: Dim) -> int | str:
-        if not isinstance(dim, Expr):
-            return dim
-        if dim.atom and dim.atom.kind == "symbol" and dim.atom.name in declared:
-            return dim.atom.name
-        fresh = (name for count in itertools.count(len(names)) if (name := f"onnxopt_{count}") not in taken)
-        if dim not in names:
-            taken.add(names.setdefault(dim, next(fresh)))
-        return names[dim]
-
-    sums = [
-        node
-        for node in model.graph.sorted()
-        if node.op in ("Add", "Sum") and any(v.made_by("Conv") for v in node.inputs)
-    ]
-    for value in dict.fromkeys(value for node in sums for value in (*node.inputs, node.output) if value.producer):
-        shape = value.type.shape or ()
-        if len(shape) == 4 and any(isinstance(dim, Expr) for dim in shape):
-            value.info = helper.make_tensor_value_info("", value.dtype, [spelled(dim) for dim in shape])
+    name_sizes(graph)
     return changes

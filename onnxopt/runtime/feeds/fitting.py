@@ -61,9 +61,9 @@ def in_model_types(specs: Sequence[InputSpec], feed: Feed) -> dict[str, Any]:
 
 
 def _converted(spec: InputSpec, value: Any) -> Any:
-    if spec.map and spec.is_sequence:  # ONNX Runtime takes a list for one of tensors, and a tuple for one of maps
+    if spec.map and spec.is_sequence:
         maps = value if isinstance(value, list | tuple) else [value]
-        return tuple(spec.map.fitted(spec.name, part) for part in maps)
+        return [spec.map.fitted(spec.name, part) for part in maps]
     if spec.map:
         return spec.map.fitted(spec.name, value)
     if spec.dtype is None:
