@@ -8,37 +8,37 @@ from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 TYPE_CHECKING = False  # importing `typing` takes a while, and the command line cannot handle Ctrl-C yet
 
 if TYPE_CHECKING:
+    from onnxopt.commands.bench import BenchResult as BenchResult
+    from onnxopt.commands.bench import bench as bench
+    from onnxopt.commands.build import BuildResult as BuildResult
+    from onnxopt.commands.build import build as build
+    from onnxopt.commands.check import check as check
+    from onnxopt.commands.check.results import CheckResult as CheckResult
+    from onnxopt.commands.compare import CompareResult as CompareResult
+    from onnxopt.commands.compare import compare as compare
+    from onnxopt.commands.doctor import DoctorResult as DoctorResult
+    from onnxopt.commands.doctor import doctor as doctor
+    from onnxopt.commands.inspect import InspectResult as InspectResult
+    from onnxopt.commands.inspect import inspect as inspect
+    from onnxopt.commands.partition import PartitionResult as PartitionResult
+    from onnxopt.commands.partition import partition as partition
     from onnxopt.ops.custom import TensorType as TensorType
     from onnxopt.ops.custom import shape_function as shape_function
+    from onnxopt.optimizer import OptimizeResult as OptimizeResult
+    from onnxopt.optimizer import optimize as optimize
     from onnxopt.runtime.tensorrt.options import EngineOptions as EngineOptions
-    from onnxopt.workflows.bench import BenchResult as BenchResult
-    from onnxopt.workflows.bench import bench as bench
-    from onnxopt.workflows.build import BuildResult as BuildResult
-    from onnxopt.workflows.build import build as build
-    from onnxopt.workflows.check import check as check
-    from onnxopt.workflows.check.results import CheckResult as CheckResult
-    from onnxopt.workflows.compare import CompareResult as CompareResult
-    from onnxopt.workflows.compare import compare as compare
-    from onnxopt.workflows.doctor import DoctorResult as DoctorResult
-    from onnxopt.workflows.doctor import doctor as doctor
-    from onnxopt.workflows.inspect import InspectResult as InspectResult
-    from onnxopt.workflows.inspect import inspect as inspect
-    from onnxopt.workflows.optimize import OptimizeResult as OptimizeResult
-    from onnxopt.workflows.optimize import optimize as optimize
-    from onnxopt.workflows.partition import PartitionResult as PartitionResult
-    from onnxopt.workflows.partition import partition as partition
 
 _EXPORTS = {
     "onnxopt.ops.custom": ("shape_function", "TensorType"),
-    "onnxopt.workflows.check": ("check", "CheckResult"),
+    "onnxopt.commands.check": ("check", "CheckResult"),
     "onnxopt.runtime.tensorrt.options": ("EngineOptions",),
-    "onnxopt.workflows.bench": ("bench", "BenchResult"),
-    "onnxopt.workflows.build": ("build", "BuildResult"),
-    "onnxopt.workflows.compare": ("compare", "CompareResult"),
-    "onnxopt.workflows.doctor": ("doctor", "DoctorResult"),
-    "onnxopt.workflows.inspect": ("inspect", "InspectResult"),
-    "onnxopt.workflows.optimize": ("optimize", "OptimizeResult"),
-    "onnxopt.workflows.partition": ("partition", "PartitionResult"),
+    "onnxopt.commands.bench": ("bench", "BenchResult"),
+    "onnxopt.commands.build": ("build", "BuildResult"),
+    "onnxopt.commands.compare": ("compare", "CompareResult"),
+    "onnxopt.commands.doctor": ("doctor", "DoctorResult"),
+    "onnxopt.commands.inspect": ("inspect", "InspectResult"),
+    "onnxopt.optimizer": ("optimize", "OptimizeResult"),
+    "onnxopt.commands.partition": ("partition", "PartitionResult"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

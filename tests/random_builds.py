@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx
 
 from onnxopt.errors import InputError
+from onnxopt.optimizer.verification.engines import wrong_shapes
 from onnxopt.runtime.isolation import Child
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.tensorrt import builder
@@ -17,7 +18,6 @@ from onnxopt.runtime.tensorrt.edition import find_edition
 from onnxopt.runtime.tensorrt.engines import DEFAULT_CAPABILITY
 from onnxopt.runtime.tensorrt.options import EngineOptions
 from onnxopt.runtime.tensorrt.profiles import covering
-from onnxopt.workflows.verification.engines import wrong_shapes
 from tests.random_graphs.cases import generate
 from tests.random_graphs.sandbox import Sandbox, run_original
 from tests.random_graphs.shrink import shrunk

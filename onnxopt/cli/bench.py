@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
+from onnxopt.arguments import parse_sweep
 from onnxopt.cli import options, reports, tensorrt_options
 from onnxopt.cli.console import Console, command
-from onnxopt.runtime.sizes import parse_sweep
 
 
 @command
@@ -57,9 +57,9 @@ def bench(console: Console, models: tuple[Path, ...], report: Path | None, **arg
 
     A model may also be the folder of a partition, or a saved TensorRT engine.
     """
+    from onnxopt.commands.bench import bench
+    from onnxopt.commands.check.benchmark import bench_configured
     from onnxopt.report.bench import render
-    from onnxopt.workflows.bench import bench
-    from onnxopt.workflows.check.benchmark import bench_configured
 
     given = options.given({**arguments, "progress": console.progress})
     result = bench(models, **given) if models else bench_configured(**given)

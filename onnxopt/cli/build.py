@@ -25,8 +25,8 @@ def build(console: Console, model: Path, output: Path | None, **settings: Any) -
     With the rtx extra this needs no GPU. The model is built as it is, so optimize it with --target tensorrt first.
     If it does not build, all its blockers are listed, or else the smallest subgraph that fails. The exit status is 1.
     """
+    from onnxopt.commands import build as workflow
     from onnxopt.report.build import render
-    from onnxopt.workflows import build as workflow
 
     result = workflow.build(
         model, output or model.parent / f"{model.stem}.engine", progress=console.progress, **settings

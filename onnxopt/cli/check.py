@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
+from onnxopt.arguments import parse_numbers
 from onnxopt.cli import options, reports
 from onnxopt.cli.console import Console, command
-from onnxopt.runtime.sizes import parse_numbers
 from onnxopt.targets import TARGETS
 
 
@@ -48,8 +48,8 @@ def check(
 
     Start with 'onnxopt check --update MODEL', which also saves any --target, --inputs, --shape and --dim.
     """
+    from onnxopt.commands.check import check
     from onnxopt.report import check as formats
-    from onnxopt.workflows.check import check
 
     result = check(*models, progress=console.progress, **arguments)
     reports.write(junit, lambda: formats.junit(result))

@@ -14,8 +14,8 @@ def doctor(console: Console, device: int) -> int:
     Lists the driver, the GPU and the libraries, and runs a tiny model on each backend. Exits 1 if something is
     installed but broken.
     """
+    from onnxopt.commands.doctor import doctor
     from onnxopt.report.doctor import render
-    from onnxopt.workflows.doctor import doctor
 
     result = doctor(device=device, progress=console.progress)
     console.show(result, render)

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
+from onnxopt.arguments import parse_order
 from onnxopt.cli import options, reports, tensorrt_options
 from onnxopt.cli.console import Console, command, remark
 from onnxopt.errors import InputError
-from onnxopt.runtime.sizes import parse_order
 
 
 def _assignment(text: str) -> list[tuple[str, Any]]:
@@ -89,8 +89,8 @@ def optimize(
     """Rewrite MODEL, verify the result and save it."""
     model, subject = _model_and_subject(model, explain)
 
+    from onnxopt.optimizer import optimize
     from onnxopt.report.optimize import render
-    from onnxopt.workflows.optimize import optimize
 
     output = output or model.parent / f"{model.name.removesuffix('.onnx')}.opt.onnx"
     result = optimize(model, output, explain=subject, progress=console.progress, **options.given(arguments))

@@ -1,4 +1,4 @@
-"""The flags that mean the same in every command. Each gives its value in the form that the workflows take."""
+"""The flags that mean the same in every command. Each gives its value in the form that the commands take."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 
 import click
 
+from onnxopt.arguments import SizeRange, parse_shapes, parse_sweep
 from onnxopt.errors import InputError
-from onnxopt.runtime.sizes import SizeRange, parse_shapes, parse_sweep
 from onnxopt.targets import DEFAULT, TARGETS
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-PATH = click.Path(path_type=Path, readable=False)  # the workflows say what is wrong with a path
+PATH = click.Path(path_type=Path, readable=False)  # the commands say what is wrong with a path
 
 
 def combine(*options: Decorator) -> Decorator:

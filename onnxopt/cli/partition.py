@@ -27,8 +27,8 @@ def partition(console: Console, model: Path, output: Path, **settings: Any) -> N
     FOLDER gets each piece as ONNX, the engines, and partition.json with the wiring. The chain is verified against
     MODEL in ONNX Runtime, and 'onnxopt bench FOLDER' runs it.
     """
+    from onnxopt.commands import partition as workflow
     from onnxopt.report.partition import render
-    from onnxopt.workflows import partition as workflow
 
     result = workflow.partition(model, output, progress=console.progress, **options.given(settings))
     console.warn(result.warnings)

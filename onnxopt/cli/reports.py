@@ -14,9 +14,9 @@ from onnxopt.cli.options import PATH, Decorator
 from onnxopt.errors import OnnxoptError
 
 if TYPE_CHECKING:
-    from onnxopt.workflows.bench import BenchResult
-    from onnxopt.workflows.check.results import CheckResult
-    from onnxopt.workflows.optimize import OptimizeResult
+    from onnxopt.commands.bench import BenchResult
+    from onnxopt.commands.check.results import CheckResult
+    from onnxopt.optimizer import OptimizeResult
 
 
 def _usable(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
@@ -62,11 +62,11 @@ def write_optimize(
 ) -> None:
     """The page also times the input against the output, if both are still there and take the same feeds."""
     if path:
+        from onnxopt.commands.bench import bench
+        from onnxopt.data.files import read_feeds
+        from onnxopt.data.interface import input_specs
         from onnxopt.graph import load
         from onnxopt.report.html import optimize_page
-        from onnxopt.runtime.feeds.files import read_feeds
-        from onnxopt.runtime.feeds.interface import input_specs
-        from onnxopt.workflows.bench import bench
 
         measured, reshaped = (
             None,

@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
+from onnxopt.arguments import parse_dim, parse_shapes
 from onnxopt.cli import options
 from onnxopt.cli.console import Console
 from onnxopt.errors import InputError
-from onnxopt.runtime.sizes import parse_dim, parse_shapes
 from onnxopt.runtime.tensorrt.options import HARDWARE_LEVELS, EngineOptions
 
 TRTEXEC = {

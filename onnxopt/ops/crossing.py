@@ -112,7 +112,7 @@ def _stretched(node: Node, signature: Signature) -> Iterator[Signature]:
 def _labelled(
     node: Node, description: Description, shapes: list[Shape | None], seed: int, shuffle: Shuffle
 ) -> Crossing:
-    signature, respell = description
+    signature, rearrange = description
     if any(operand and 0 in operand.shape for operand in signature.operands):
         raise Blocked("a tensor is empty")
     if not factorize(shuffle):
@@ -120,7 +120,7 @@ def _labelled(
     if not (operand := signature.operands[seed]):
         raise Blocked("the value is a parameter there")
     arranged = arrange(signature, seed, shuffle._replace(source=operand.shape))
-    axes, emit, change = respell(arranged)
+    axes, emit, change = rearrange(arranged)
     shuffles = tuple(
         None if share is None or shape is None else shuffle_of(arranged, at, share)._replace(source=shape)
         for at, (shape, share) in enumerate(zip(shapes, axes, strict=True))

@@ -150,7 +150,7 @@ class Phase(enum.Enum):
     LAYOUT = "reshapes and transposes"
     RETYPE = "the element types that the target's kernels take, which would hide the weights from earlier rules"
     MERGE = "several operators into one, which hides the structure that earlier rules look for"
-    RESPELL = "the target's fastest spellings, which hide that structure too"
+    SPECIALIZE = "the target's fastest spellings, which hide that structure too"
     LOWER = "from composite operators to standard ones"
     REQUANTIZE = "quantized products into the target's form, while their quantizers can still be told"
     DEQUANTIZE = "integers into floats, which any earlier rule would feel free to round differently"
@@ -162,14 +162,14 @@ class Phase(enum.Enum):
 class Pass:
     """Rules that users select by one name. This is the one declaration of a pass.
 
-    A `judged` pass keeps a rewrite only if the target's cost falls. Every other pass moves towards a normal form,
+    A `cost_guarded` pass keeps a rewrite only if the target's cost falls. Every other pass moves towards a normal form,
     and must itself be unable to go on for ever. `bulk` does work on the whole model that would be slow node by node,
     before the rules, and returns the number of changes; the journal need not record them.
     """
 
     name: str
     rules: tuple[Rule, ...] = ()
-    judged: bool = False
+    cost_guarded: bool = False
     bulk: Callable[[Rewriter], int] | None = None
     _: KW_ONLY
     summary: str = ""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxopt.passes import broadcasts, chunks, cleanup, linear, recognition, rows, shuffles, spellings
+from onnxopt.passes import broadcasts, chunks, cleanup, linear, recognition, rows, shuffles, variants
 from onnxopt.passes.rules import Pass, Phase
 from onnxopt.targets import TARGETS
 from onnxopt.targets.target import Target, target_named
@@ -13,7 +13,7 @@ _SHARED = (
     *rows.PASSES,
     *linear.PASSES,
     *broadcasts.PASSES,
-    *spellings.PASSES,
+    *variants.PASSES,
     *chunks.PASSES,
     *recognition.PASSES,
 )

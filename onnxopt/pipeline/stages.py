@@ -14,7 +14,7 @@ from onnxopt.passes.rules import Evaluator, Pass, Phase, Rewriter
 from onnxopt.pipeline.catalog import passes_of
 from onnxopt.pipeline.plan import Plan
 
-COST_GUARDED = (Phase.ROLL_UP, Phase.FOLD, Phase.LAYOUT, Phase.MERGE, Phase.RESPELL)
+COST_GUARDED = (Phase.ROLL_UP, Phase.FOLD, Phase.LAYOUT, Phase.MERGE, Phase.SPECIALIZE)
 
 
 class _Run:
@@ -144,9 +144,9 @@ STAGES: tuple[Stage, ...] = (
     Apply("Choosing layouts", (Phase.FOLD, Phase.LAYOUT)),
     Force((Phase.FOLD, Phase.LAYOUT)),
     Apply("Choosing types", (Phase.RETYPE,)),
-    Apply("Specializing", (Phase.MERGE, Phase.RESPELL)),
+    Apply("Specializing", (Phase.MERGE, Phase.SPECIALIZE)),
     Settle((Phase.CLEANUP, Phase.RECOGNIZE, Phase.RETYPE, *COST_GUARDED)),
-    Force((Phase.MERGE, Phase.RESPELL)),
+    Force((Phase.MERGE, Phase.SPECIALIZE)),
     Appeal(DOUBTFUL),
     Apply("Spelling for the target", (Phase.LOWER,), mandatory=True),
     Apply("Requantizing for the target", (Phase.REQUANTIZE,)),

@@ -5,10 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
+from onnxopt.commands.bench import BenchResult, BenchRow
 from onnxopt.report.text import plain, plural, sizes, table
 from onnxopt.runtime.comparison import worst
 from onnxopt.runtime.timing import Speedup
-from onnxopt.workflows.bench import BenchResult, BenchRow
 
 
 def render(result: BenchResult) -> str:

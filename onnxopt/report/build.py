@@ -12,10 +12,10 @@ from onnxopt.report.text import byte_size, plain, plural, table
 
 if TYPE_CHECKING:
     from onnxopt.analysis.blockers import Blocker
+    from onnxopt.commands.build import BuildResult
+    from onnxopt.commands.diagnosis.bisection import FailingSubgraph
     from onnxopt.runtime.tensorrt.kernels import Kernel
     from onnxopt.runtime.tensorrt.options import Span
-    from onnxopt.workflows.build import BuildResult
-    from onnxopt.workflows.diagnosis.bisection import FailingSubgraph
 
 _LARGEST = 10
 _NAMED = 3

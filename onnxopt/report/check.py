@@ -6,9 +6,9 @@ import re
 from collections import Counter
 from xml.etree import ElementTree
 
+from onnxopt.commands.check.results import CheckResult, Figure, ModelCheck
 from onnxopt.report import quantization
 from onnxopt.report.text import byte_size, plain, table
-from onnxopt.workflows.check.results import CheckResult, Figure, ModelCheck
 
 _HEADINGS = {
     "nodes": "Nodes",

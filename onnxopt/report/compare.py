@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+from onnxopt.commands.compare import CompareResult
+from onnxopt.commands.compare.search import Parting, Place
 from onnxopt.report import quantization
 from onnxopt.report.groups import groups
 from onnxopt.report.text import plain, plural, table
 from onnxopt.report.verdict import left_out
 from onnxopt.runtime.comparison import worst
-from onnxopt.workflows.compare import CompareResult
-from onnxopt.workflows.compare.search import Parting, Place
 
 
 def render(result: CompareResult) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from onnxopt.commands.doctor import DoctorResult
 from onnxopt.report.text import plain, table
-from onnxopt.workflows.doctor import DoctorResult
 
 
 def render(result: DoctorResult) -> str:

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from onnxopt.report.text import byte_size, plain, plural
 
 if TYPE_CHECKING:
+    from onnxopt.optimizer.explanation import Estimate, Explanation, Refused, Rewritten
     from onnxopt.passes.engine import NodeLabel
-    from onnxopt.workflows.optimize.explanation import Estimate, Explanation, Refused, Rewritten
 
 ESTIMATES = "Costs are estimates for the whole model, not measurements. The GPU score is no latency; less is better."
 _ALL = "--json has them all."

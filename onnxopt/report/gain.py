@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from onnxopt.optimizer.measuring.results import Gain
 from onnxopt.report.text import plain
-from onnxopt.workflows.measuring.results import Gain
 
 _LEAST_ESTIMATE = 1.01
 

@@ -6,10 +6,10 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 
+from onnxopt.commands.inspect import InspectResult, OperatorCost, Shuffle
 from onnxopt.report.groups import grouped
 from onnxopt.report.text import byte_size, plain, plural, table
 from onnxopt.sizing import Accepted
-from onnxopt.workflows.inspect import InspectResult, OperatorCost, Shuffle
 
 _ROWS, _NAMES = 20, 2
 _KINDS = {False: "a copy", True: "a view", None: "perhaps a copy"}

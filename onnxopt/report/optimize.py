@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from onnxopt.optimizer import OptimizeResult
+from onnxopt.optimizer.tuning.search import Change, Tuning
 from onnxopt.report import gain, precision, quantization, verdict
 from onnxopt.report.text import byte_size, plain, table
-from onnxopt.workflows.optimize import OptimizeResult
-from onnxopt.workflows.tuning.search import Change, Tuning
 
 _MAX_OPERATORS = 15
 

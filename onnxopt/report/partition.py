@@ -10,7 +10,7 @@ from onnxopt.report.groups import grouped
 from onnxopt.report.text import plain, table
 
 if TYPE_CHECKING:
-    from onnxopt.workflows.partition import PartitionResult
+    from onnxopt.commands.partition import PartitionResult
 
 _NAMED = 10
 

@@ -10,8 +10,8 @@ from onnxopt.report.precision import by_reason
 from onnxopt.report.text import plain, plural, table
 
 if TYPE_CHECKING:
+    from onnxopt.precision.quantization.results import Quantization
     from onnxopt.runtime.quality import Quality
-    from onnxopt.workflows.quantization.results import Quantization
 
 MEASURES = {"Centred cosine": "cosine", "Agreement": "agreement", "Overlap": "overlap"}
 HEADER = ("Output", "Kind", "Rows", *MEASURES, "Relative error")

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from onnxopt import data as feeds
+from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError
-from onnxopt.runtime import feeds
-from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.runtime.isolation import notify
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.runner import Feed, RunError
 
 if TYPE_CHECKING:
-    from onnxopt.runtime.feeds.switches import Condition
+    from onnxopt.data.switches import Condition
 
 MARKER = "onnxopt_branch_{}_"
 _MARKED = re.compile(MARKER.format(r"(\d+)"))
@@ -32,20 +32,20 @@ _SMALL_SIZE = 64  # a larger threshold is not tried as a size
 
 
 def explore(
-    marked: Path, recipe: Recipe, conditions: Sequence[Condition], given: Sequence[Feed]
+    marked: Path, generator: InputGenerator, conditions: Sequence[Condition], given: Sequence[Feed]
 ) -> tuple[list[Feed], list[int]]:
     """Feeds that take branches which the given ones do not, and the branches that none takes.
 
     `conditions` has an entry for each branch. A feed that takes a new branch is varied in turn, for those within it.
     """
-    missed = set(range(len(conditions))).difference(*_taken(marked, recipe, given))
+    missed = set(range(len(conditions))).difference(*_taken(marked, generator, given))
     found: list[Feed] = []
     bases = list(given[:1])
     for _ in range(_ROUNDS):
-        variations = (_variations(recipe, base, conditions[branch]) for base in bases for branch in sorted(missed))
+        variations = (_variations(generator, base, conditions[branch]) for base in bases for branch in sorted(missed))
         candidates = list(itertools.islice(_distinct(variations), _TRIES_PER_ROUND))
         bases = []
-        for feed, branches in zip(candidates, _taken(marked, recipe, candidates), strict=True):
+        for feed, branches in zip(candidates, _taken(marked, generator, candidates), strict=True):
             if branches & missed:
                 missed -= branches
                 bases.append(feed)
@@ -53,18 +53,18 @@ def explore(
     return found, sorted(missed)
 
 
-def _taken(marked: Path, recipe: Recipe, runs: Sequence[Feed]) -> list[set[int]]:
+def _taken(marked: Path, generator: InputGenerator, runs: Sequence[Feed]) -> list[set[int]]:
     """The branches of each run. One that fails takes none."""
     if not runs:
         return []
     succeeded = []
     with tempfile.TemporaryDirectory(prefix="onnxopt-") as folder:
-        libraries, profile = recipe.custom_op_libs, Path(folder, "profile")
+        libraries, profile = generator.custom_op_libs, Path(folder, "profile")
         with OrtRunner(marked, optimize=False, custom_op_libs=libraries, profile_to=profile) as runner:
             for index, feed in enumerate(runs):
                 notify("Looking for inputs that take every branch")
                 with contextlib.suppress(RunError):
-                    runner.run_within(recipe.patience, feed)
+                    runner.run_within(generator.patience, feed)
                     succeeded.append(index)
             events = runner.end_profile()
     taken: list[set[int]] = [set() for _ in runs]
@@ -78,17 +78,17 @@ def _taken(marked: Path, recipe: Recipe, runs: Sequence[Feed]) -> list[set[int]]
     return [branches if index in succeeded else set() for index, branches in enumerate(taken)]
 
 
-def _variations(recipe: Recipe, base: Feed, condition: Condition) -> Iterator[tuple[object, Feed]]:
+def _variations(generator: InputGenerator, base: Feed, condition: Condition) -> Iterator[tuple[object, Feed]]:
     """The base with one input or one size changed, each with a key that says how."""
-    specs = [spec for spec in recipe.specs if spec.name in condition.inputs]
+    specs = [spec for spec in generator.specs if spec.name in condition.inputs]
     for number in feeds.around(condition.thresholds):
         for spec in specs:
             for index, feed in enumerate(_near(number, spec, base)):
                 yield (id(base), spec.name, number, index), feed
-        if not recipe.keeps_sizes and number == int(number) and 1 <= number <= _SMALL_SIZE:
+        if not generator.keeps_sizes and number == int(number) and 1 <= number <= _SMALL_SIZE:
             for symbol in feeds.symbols_of(specs):
                 with contextlib.suppress(InputError):
-                    yield (id(base), symbol, number), recipe.resized(base, {symbol: int(number)})
+                    yield (id(base), symbol, number), generator.resized(base, {symbol: int(number)})
 
 
 def _near(number: float, spec: feeds.InputSpec, base: Feed) -> Iterator[Feed]:

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxopt import data as feeds
+from onnxopt.data.generation import generate
+from onnxopt.data.generator import HANG_SECONDS, InputGenerator
 from onnxopt.errors import InputError
-from onnxopt.runtime import feeds
 from onnxopt.runtime.chain import open_runner
 from onnxopt.runtime.comparison import Tolerance, compare_outputs
-from onnxopt.runtime.feeds.generation import generate
-from onnxopt.runtime.feeds.recipe import HANG_SECONDS, Recipe
 from onnxopt.runtime.isolation import Child, notify
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.runner import Feed, Outputs, RunError
@@ -58,45 +58,45 @@ class Recording:
         return {name: value for name, value in case.outputs.items() if name not in self.unstable}
 
 
-def record(model: Path, recipe: Recipe) -> Recording:
+def record(model: Path, generator: InputGenerator) -> Recording:
     """Feeds that the model accepts, and its outputs on them with the runtime's optimizations off."""
-    with OrtRunner(model, optimize=False, custom_op_libs=recipe.custom_op_libs, memory=recipe.memory) as runner:
-        cases, refused = _run_samples(runner, recipe)
-        recipe = replace(recipe, given=[case.feed for case in cases])
+    with OrtRunner(model, optimize=False, custom_op_libs=generator.custom_op_libs, memory=generator.memory) as runner:
+        cases, refused = _run_samples(runner, generator)
+        generator = replace(generator, given=[case.feed for case in cases])
         if not cases:
-            cases.append(_confirm(runner, recipe, recipe.candidates(), seed=0))
-        elif recipe.sizes and not any(recipe.sizes.items() <= case.sizes.items() for case in cases):
-            sizes = recipe.space_around(cases[0].feed).near(cases[0].sizes, recipe.sizes)
-            cases.insert(0, _confirm(runner, recipe, [sizes], seed=0))
-        if recipe.vary and not recipe.keeps_sizes and all(case.sizes == cases[0].sizes for case in cases):
-            cases += _at_other_sizes(runner, recipe, cases[0])
-        if recipe.vary:
-            cases += _switched(runner, recipe, cases)
+            cases.append(_confirm(runner, generator, generator.candidates(), seed=0))
+        elif generator.sizes and not any(generator.sizes.items() <= case.sizes.items() for case in cases):
+            sizes = generator.space_around(cases[0].feed).near(cases[0].sizes, generator.sizes)
+            cases.insert(0, _confirm(runner, generator, [sizes], seed=0))
+        if generator.vary and not generator.keeps_sizes and all(case.sizes == cases[0].sizes for case in cases):
+            cases += _at_other_sizes(runner, generator, cases[0])
+        if generator.vary:
+            cases += _switched(runner, generator, cases)
         unstable = (name for case in cases for name in _random_outputs(runner, case.feed, case.outputs))
         random = list(dict.fromkeys(unstable))
-        return Recording([*cases, *_untied(runner, recipe, cases)], random, refused=refused)
+        return Recording([*cases, *_untied(runner, generator, cases)], random, refused=refused)
 
 
-def _untied(runner: OrtRunner, recipe: Recipe, cases: Sequence[Case]) -> list[Case]:
+def _untied(runner: OrtRunner, generator: InputGenerator, cases: Sequence[Case]) -> list[Case]:
     """A few runs in which axes of one name differ. They start from the case with the fewest sizes of 0 or 1."""
     start = min(cases, key=lambda case: (sum(size <= 1 for size in case.sizes.values()), sum(case.sizes.values())))
     found: list[Case] = []
-    for feed, sizes in itertools.islice(recipe.untied_feeds(start.feed), _MOST_UNTIED_TRIES):
+    for feed, sizes in itertools.islice(generator.untied_feeds(start.feed), _MOST_UNTIED_TRIES):
         notify("Running the original")
         with contextlib.suppress(RunError):
-            found.append(Case(feed, runner.run_within(recipe.patience, feed), sizes, generated=True, is_untied=True))
+            found.append(Case(feed, runner.run_within(generator.patience, feed), sizes, generated=True, is_untied=True))
         if len(found) == _MOST_UNTIED:
             break
     return found
 
 
-def _run_samples(runner: OrtRunner, recipe: Recipe) -> tuple[list[Case], list[str]]:
+def _run_samples(runner: OrtRunner, generator: InputGenerator) -> tuple[list[Case], list[str]]:
     """The runs on the given samples, and a warning for each that fails. It is an error if all do."""
     cases, failures = [], []
-    for feed in recipe.given:
+    for feed in generator.given:
         notify("Running the original")
         try:
-            cases.append(run_sample(runner, recipe, feed))
+            cases.append(run_sample(runner, generator, feed))
         except SampleError as error:
             failures.append((feed, error))
     if failures and not cases:
@@ -104,44 +104,46 @@ def _run_samples(runner: OrtRunner, recipe: Recipe) -> tuple[list[Case], list[st
     return cases, [feeds.left_out(feed, error) for feed, error in failures]
 
 
-def accepted_samples(model: Path, recipe: Recipe, most: int | None = None) -> list[int]:
+def accepted_samples(model: Path, generator: InputGenerator, most: int | None = None) -> list[int]:
     """The places of the first given samples that the model accepts."""
     places = []
-    with OrtRunner(model, optimize=False, custom_op_libs=recipe.custom_op_libs) as runner:
-        for place, feed in enumerate(recipe.given):
+    with OrtRunner(model, optimize=False, custom_op_libs=generator.custom_op_libs) as runner:
+        for place, feed in enumerate(generator.given):
             notify("Running the original")
             with contextlib.suppress(SampleError):
-                run_sample(runner, recipe, feed)
+                run_sample(runner, generator, feed)
                 places.append(place)
             if len(places) == most:
                 break
     return places
 
 
-def run_sample(runner: OrtRunner, recipe: Recipe, feed: Feed) -> Case:
-    sizes = feeds.sizes_of(recipe.specs, feed)
+def run_sample(runner: OrtRunner, generator: InputGenerator, feed: Feed) -> Case:
+    sizes = feeds.sizes_of(generator.specs, feed)
     try:
         return Case(feed, runner.run(feed), sizes, generated=False)
     except RunError as error:
-        raise SampleError(recipe.conflict(sizes, feed) or str(error)) from error
+        raise SampleError(generator.conflict(sizes, feed) or str(error)) from error
 
 
-def _at_other_sizes(runner: OrtRunner, recipe: Recipe, first: Case) -> list[Case]:
+def _at_other_sizes(runner: OrtRunner, generator: InputGenerator, first: Case) -> list[Case]:
     """A second size, and a first step for a model with a cache. Some models are dynamic in name only."""
-    space, found = recipe.space_around(first.feed), []
-    has_defaults = not recipe.given and any(spec.is_optional and spec.example is not None for spec in recipe.specs)
+    space, found = generator.space_around(first.feed), []
+    has_defaults = not generator.given and any(
+        spec.is_optional and spec.example is not None for spec in generator.specs
+    )
     second = itertools.chain(space.others(first.sizes), [first.sizes] if has_defaults else [])
     first_step = [sizes for sizes in space.first_steps(first.sizes) if sizes != first.sizes]
     for seed, candidates in enumerate((second, first_step), 1):
         with contextlib.suppress(RunError):
-            found.append(_confirm(runner, recipe, candidates, seed))
+            found.append(_confirm(runner, generator, candidates, seed))
     return found
 
 
-def rerun(model: Path, feed: Feed, recipe: Recipe) -> tuple[Outputs, list[str]]:
+def rerun(model: Path, feed: Feed, generator: InputGenerator) -> tuple[Outputs, list[str]]:
     """A model's outputs on one more feed, and the names of the random ones."""
-    with OrtRunner(model, optimize=False, custom_op_libs=recipe.custom_op_libs) as runner:
-        outputs = runner.run_within(recipe.patience, feed)
+    with OrtRunner(model, optimize=False, custom_op_libs=generator.custom_op_libs) as runner:
+        outputs = runner.run_within(generator.patience, feed)
         return outputs, _random_outputs(runner, feed, outputs)
 
 
@@ -151,13 +153,13 @@ def _random_outputs(runner: OrtRunner, feed: Feed, outputs: Outputs) -> list[str
     return [difference.output for difference in again if not difference.agrees]
 
 
-def _switched(runner: OrtRunner, recipe: Recipe, cases: Sequence[Case]) -> list[Case]:
+def _switched(runner: OrtRunner, generator: InputGenerator, cases: Sequence[Case]) -> list[Case]:
     """The first case with its switches set otherwise, as far as the model accepts that.
 
     Flags are tried in every combination while they are few, since one may count only if another is set.
     """
     first = cases[0]
-    switches = [spec for spec in recipe.specs if spec.settings]
+    switches = [spec for spec in generator.specs if spec.settings]
     singly = [[(spec, number)] for spec in switches for number in spec.settings]
     choices = [[(spec, number) for number in spec.settings] for spec in switches]
     together = itertools.product(*choices) if len(switches) > 1 else ()
@@ -175,33 +177,33 @@ def _switched(runner: OrtRunner, recipe: Recipe, cases: Sequence[Case]) -> list[
             tried.append(positions(feed))
             notify("Running the original")
             with contextlib.suppress(RunError, InputError):
-                feed = _fitted_to_flags(recipe, feed, first)
-                outputs = runner.run_within(recipe.patience, feed)
-                found.append(Case(feed, outputs, feeds.sizes_of(recipe.specs, feed), generated=True))
+                feed = _fitted_to_flags(generator, feed, first)
+                outputs = runner.run_within(generator.patience, feed)
+                found.append(Case(feed, outputs, feeds.sizes_of(generator.specs, feed), generated=True))
     return found
 
 
-def _fitted_to_flags(recipe: Recipe, feed: Feed, first: Case) -> Feed:
+def _fitted_to_flags(generator: InputGenerator, feed: Feed, first: Case) -> Feed:
     """The feed with the sizes that its branches need, such as a cache for one and none for the other."""
-    flags = recipe.flags_of(feed)
-    if recipe.keeps_sizes or flags == recipe.flags_of(first.feed):
+    flags = generator.flags_of(feed)
+    if generator.keeps_sizes or flags == generator.flags_of(first.feed):
         return feed
-    sizes = recipe.space_around(first.feed).switched(first.sizes, flags)
-    return generate(recipe.specs, sizes, like=feed)
+    sizes = generator.space_around(first.feed).switched(first.sizes, flags)
+    return generate(generator.specs, sizes, like=feed)
 
 
-def _confirm(runner: OrtRunner, recipe: Recipe, candidates: Iterable[dict[str, int]], seed: int) -> Case:
+def _confirm(runner: OrtRunner, generator: InputGenerator, candidates: Iterable[dict[str, int]], seed: int) -> Case:
     """The first of the solver's sizes at which the model runs. It is the very first, unless inference is blind."""
     failures: list[str] = []
     deadline = time.monotonic() + _CONFIRMING_SECONDS
     for sizes in candidates:
         notify("Running the original")
         try:
-            feed = generate(recipe.specs, sizes, seed, recipe.given[0] if recipe.given else None)
-            return Case(feed, runner.run_within(recipe.patience, feed), sizes, generated=True)
+            feed = generate(generator.specs, sizes, seed, generator.given[0] if generator.given else None)
+            return Case(feed, runner.run_within(generator.patience, feed), sizes, generated=True)
         except (RunError, InputError) as failure:
             advice = "If it needs particular inputs, give them with --inputs or --shape."
-            failures.append(recipe.conflict(sizes) or f"{str(failure).rstrip('.')}. {advice}")
+            failures.append(generator.conflict(sizes) or f"{str(failure).rstrip('.')}. {advice}")
         if time.monotonic() > deadline:
             break
     raise RunError(failures[0] if failures else "There is no other size to try.")

@@ -10,7 +10,7 @@ from onnxopt.passes.rules import Pass
 from onnxopt.passes.target_info import TargetInfo
 
 if TYPE_CHECKING:
-    from onnxopt.passes.quantization.forms import Quantizer
+    from onnxopt.precision.quantization.forms import Quantizer
 
 
 class Target(TargetInfo):
@@ -44,5 +44,5 @@ class Target(TargetInfo):
 
 def target_named(name: str) -> type[Target]:
     """The name must be one of TARGETS."""
-    found: type[Target] = importlib.import_module(f"onnxopt.targets.{name.replace('-', '_')}").TARGET
+    found: type[Target] = importlib.import_module(f"onnxopt.targets.{name.replace('-', '_')}.target").TARGET
     return found

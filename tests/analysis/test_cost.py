@@ -21,7 +21,7 @@ from tests.support import ops
 @pytest.mark.parametrize("name", ["attention", "conv_block", "lstm_cell"])
 def test_the_gains_add_up_to_the_fall_in_a_fresh_estimate(name, target):
     rw = Rewriter(graph.load(MODELS / f"{name}.onnx"), evaluate, Plan(target).destination, {})
-    judged = [p for p in passes_of(type(rw.target)) if p.judged]
+    judged = [p for p in passes_of(type(rw.target)) if p.cost_guarded]
     engine = Engine(rw, judged)
     engine.run([p for p in passes_of(type(rw.target)) if p.phase is Phase.CLEANUP])
     before = rw.ledger().total

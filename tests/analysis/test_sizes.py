@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from onnxopt.runtime.feeds.generation import generate
-from onnxopt.workflows.session import Feeding, Session
+from onnxopt.data.generation import generate
+from onnxopt.session import Feeding, Session
 from tests.support import parse, session
 
 PATCHES = """g (float[n, 3, h, w] x) => (float[n, 8, 196] y)
@@ -70,12 +70,12 @@ NEEDS = {
 
 
 def recipe_of(text):
-    return Session(parse(text), Feeding()).recipe({})
+    return Session(parse(text), Feeding()).generator({})
 
 
-def runs(model, recipe, sizes):
+def runs(model, generator, sizes):
     try:
-        model.run(None, generate(recipe.specs, sizes))
+        model.run(None, generate(generator.specs, sizes))
     except Exception:
         return False
     return True
@@ -83,22 +83,22 @@ def runs(model, recipe, sizes):
 
 @pytest.mark.parametrize(("text", "needed"), NEEDS.values(), ids=NEEDS)
 def test_the_model_runs_at_the_first_sizes_of_each_kind(text, needed):
-    model, recipe = session(parse(text)), recipe_of(text)
-    typical, small = recipe.space.typical(), next(recipe.candidates())
+    model, generator = session(parse(text)), recipe_of(text)
+    typical, small = generator.space.typical(), next(generator.candidates())
     assert needed.items() <= typical.items()
-    second = next(recipe.space.others(small), small)
-    for sizes in (typical, small, second, *recipe.space.span(typical)):
-        assert runs(model, recipe, sizes), sizes
+    second = next(generator.space.others(small), small)
+    for sizes in (typical, small, second, *generator.space.span(typical)):
+        assert runs(model, generator, sizes), sizes
 
 
 @pytest.mark.parametrize("name", ["heads", "a long window", "a table of positions", "a TopK", "a contraction"])
 def test_a_conflict_is_found_just_where_the_model_fails(name):
     text, needed = NEEDS[name]
-    model, recipe = session(parse(text)), recipe_of(text)
+    model, generator = session(parse(text)), recipe_of(text)
     ((symbol, size),) = needed.items()
     for other in (size - 2, size - 1, size, size + 1, size + 48):
-        sizes = recipe.space.typical() | {symbol: other}
-        assert runs(model, recipe, sizes) == (not recipe.conflict(sizes)), sizes
+        sizes = generator.space.typical() | {symbol: other}
+        assert runs(model, generator, sizes) == (not generator.conflict(sizes)), sizes
 
 
 def test_what_a_dimension_accepts():
@@ -125,9 +125,9 @@ def test_a_name_that_is_an_expression_counts_unless_the_graph_says_otherwise():
 
 
 def test_a_length_is_valid_for_the_input_that_it_is_named_after():
-    recipe = recipe_of(
+    generator = recipe_of(
         """g (float[n, t] audio, int64[n] audio_lengths, float[n, u] text, int64[n] text_lengths) => (float[n, t] y)
         { y = Neg (audio) }"""
     )
-    feed = generate(recipe.specs, {"n": 2, "t": 40, "u": 8})
+    feed = generate(generator.specs, {"n": 2, "t": 40, "u": 8})
     np.testing.assert_array_equal([feed["audio_lengths"], feed["text_lengths"]], [[40, 30], [8, 6]])

@@ -41,7 +41,7 @@ def test_help_imports_nothing_heavy():
 
 def test_an_unverified_run_imports_no_runtime():
     heavy = {"onnxruntime", "onnx_graphsurgeon", "onnx_ir", "tensorrt_rtx", "rich"}
-    heavy |= {"onnxopt.workflows.optimize.explanation", "onnxopt.report.explanation"}
+    heavy |= {"onnxopt.optimizer.explanation", "onnxopt.report.explanation"}
     assert not heavy & imported_by(["optimize", "m.onnx", "--no-verify"])
 
 

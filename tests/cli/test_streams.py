@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from onnxopt.workflows.check import config
+from onnxopt.commands.check import config
 from tests.examples import MODELS, write
 
 ONNXOPT = [sys.executable, "-m", "onnxopt"]

@@ -1,7 +1,7 @@
 import pytest
 
-from onnxopt.workflows import backends
-from onnxopt.workflows.tuning import judge
+from onnxopt.commands import backends
+from onnxopt.optimizer.tuning import judge
 from tests.gpu import simulation
 
 

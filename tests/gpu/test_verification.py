@@ -3,9 +3,9 @@
 import pytest
 
 import onnxopt
+from onnxopt.optimizer.verification import engines
 from onnxopt.report.optimize import render
 from onnxopt.runtime.runner import RunError
-from onnxopt.workflows.verification import engines
 from tests.examples import cli, normal
 from tests.tensorrt_support import DENSE, saved
 

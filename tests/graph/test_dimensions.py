@@ -3,9 +3,9 @@
 import pytest
 
 from onnxopt.analysis.shapes import Shapes
+from onnxopt.data import resolve_sizes
+from onnxopt.data.interface import input_specs
 from onnxopt.graph import from_proto
-from onnxopt.runtime.feeds import resolve_sizes
-from onnxopt.runtime.feeds.interface import input_specs
 from tests.support import parse
 
 

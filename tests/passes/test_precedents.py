@@ -20,6 +20,6 @@ def test_like_blocks_are_spared_a_trial_that_others_refused_and_unlike_ones_are_
     blocks = [f"x{i + 1} = Relu(MatMul(x{i}, W{i}[8,8]))" for i in range(60)]
     model = graph.from_proto(program(f"x0[4,8]: {'; '.join(blocks)}; Relu(Softmax(x60))"))
     last = model.graph.outputs[0].producer
-    passes = [Pass("negate", (negate_twice,), judged=True), Pass("watch", (watch,), judged=True)]
+    passes = [Pass("negate", (negate_twice,), cost_guarded=True), Pass("watch", (watch,), cost_guarded=True)]
     Engine(Rewriter(model, lambda _: None, Plan().destination, {}), passes).run(passes[:1])
     assert last.place in tried and len(set(tried)) < 20

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from onnxopt import graph, pipeline
+from onnxopt.optimizer.measuring.referees import made_up_feed
 from onnxopt.runtime.ort import evaluate
-from onnxopt.workflows.measuring.referees import made_up_feed
 from tests.examples import MODELS
 from tests.passes.programs import program
 from tests.support import assert_same, check, ops, session

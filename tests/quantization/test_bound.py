@@ -8,8 +8,8 @@ import pytest
 
 import onnxopt
 from onnxopt.errors import InputError
-from onnxopt.workflows.measuring.gauges import CpuGauge, Reading
-from onnxopt.workflows.measuring.results import Gain
+from onnxopt.optimizer.measuring.gauges import CpuGauge, Reading
+from onnxopt.optimizer.measuring.results import Gain
 from tests.examples import cli
 from tests.passes.programs import program
 from tests.quantization.models import MLP, named, noise, normal, quantized, samples

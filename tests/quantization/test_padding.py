@@ -5,8 +5,8 @@ import pytest
 
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto
-from onnxopt.passes.quantization.padding import spoilable
-from onnxopt.passes.quantization.sites import find_sites
+from onnxopt.precision.quantization.padding import spoilable
+from onnxopt.precision.quantization.sites import find_sites
 from tests.passes.programs import program
 from tests.quantization.models import noise, normal, quantized
 from tests.support import session

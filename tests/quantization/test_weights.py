@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from onnxopt.passes.quantization import weights
-from onnxopt.passes.quantization.statistics import SAMPLE_ROWS, Collector
-from onnxopt.passes.quantization.weights import Grid
+from onnxopt.precision.quantization import weights
+from onnxopt.precision.quantization.statistics import SAMPLE_ROWS, Collector
+from onnxopt.precision.quantization.weights import Grid
 from tests.quantization.models import normal
 
 ONE, ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)

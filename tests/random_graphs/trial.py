@@ -29,7 +29,7 @@ from tests.support import session
 
 PATIENCE_SECONDS = 5
 WHIMS = 8
-NORMAL_FORMS = tuple(name for name, p in PASSES.items() if not p.judged and p.phase is not Phase.FINISH)
+NORMAL_FORMS = tuple(name for name, p in PASSES.items() if not p.cost_guarded and p.phase is not Phase.FINISH)
 EXACT_PARAMETERS = ("Pow", "Resize", "Upsample")
 
 

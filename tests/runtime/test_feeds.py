@@ -6,16 +6,16 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
+from onnxopt import data as feeds
 from onnxopt import graph
+from onnxopt.arguments import parse_dim, parse_order, parse_shape, parse_shapes
+from onnxopt.data.files import load_feeds
+from onnxopt.data.generation import generate
+from onnxopt.data.interface import input_specs, precision_of
+from onnxopt.data.meaning import declared_space, with_meaning
 from onnxopt.errors import InputError
-from onnxopt.runtime import feeds
-from onnxopt.runtime.feeds.files import load_feeds
-from onnxopt.runtime.feeds.generation import generate
-from onnxopt.runtime.feeds.interface import input_specs, precision_of
-from onnxopt.runtime.feeds.meaning import declared_space, with_meaning
 from onnxopt.runtime.recording import record
-from onnxopt.runtime.sizes import parse_dim, parse_order, parse_shape, parse_shapes
-from onnxopt.workflows.session import Feeding, Session
+from onnxopt.session import Feeding, Session
 from tests.examples import AFFINE, normal, parse, write
 
 
@@ -25,7 +25,7 @@ def specs_of(text, **weights):
 
 def recorded(path, text, *given, **weights):
     file = write(path / "m.onnx", text, **weights)
-    return record(file, Session(file, Feeding(inputs=given)).recipe({}))
+    return record(file, Session(file, Feeding(inputs=given)).generator({}))
 
 
 @pytest.mark.parametrize("text", ["in:0:1x3x8", "in:0:1,3,8", "in:0:[1, 3, 8]"])

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
+from onnxopt.arguments import parse_shape
 from onnxopt.errors import InputError
 from onnxopt.runtime.isolation import Child, ChildDiedError
 from onnxopt.runtime.recording import replay
 from onnxopt.runtime.runner import RunError
-from onnxopt.runtime.sizes import parse_shape
 from tests.examples import normal, write
 from tests.runtime import faults
 

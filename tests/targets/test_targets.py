@@ -4,11 +4,11 @@ from pathlib import Path
 import pytest
 
 import onnxopt
+from onnxopt.commands.backends import backend_named
 from onnxopt.pipeline.catalog import PASSES
 from onnxopt.pipeline.stages import COST_GUARDED
 from onnxopt.targets import TARGETS
 from onnxopt.targets.target import target_named
-from onnxopt.workflows.backends import backend_named
 from tests.passes.programs import program
 
 SOURCE = Path(onnxopt.__file__).parent
@@ -33,7 +33,7 @@ def test_no_code_compares_a_target_s_name():
 
 
 def test_each_pass_is_judged_as_its_phase_is():
-    assert [name for name, p in PASSES.items() if p.judged != (p.phase in COST_GUARDED)] == []
+    assert [name for name, p in PASSES.items() if p.cost_guarded != (p.phase in COST_GUARDED)] == []
 
 
 def test_a_precision_that_the_target_cannot_run_is_refused():

@@ -41,7 +41,7 @@ class Blocker:
     op: str
     problem: str
     remedy: str
-    """Whether optimizing removes it is not known here. `workflows.diagnosis` tries that."""
+    """Whether optimizing removes it is not known here. `commands.diagnosis` tries that."""
     site: Node | None = field(default=None, repr=False, compare=False)
     """The node of the main graph that it is, or is inside of."""
 

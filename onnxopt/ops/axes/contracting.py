@@ -11,7 +11,7 @@ from onnx import TensorProto
 
 from onnxopt.graph import ABSENT, Builder, Node, Value
 from onnxopt.layout.labels import Arrangement, Axes, Axis, Blocked, Operand, Role, Signature, positions
-from onnxopt.ops.axes.description import Change, Description, Respelling, is_block_quantized
+from onnxopt.ops.axes.description import Change, Description, Rearranged, is_block_quantized
 from onnxopt.ops.einsum import einsum_equation
 from onnxopt.ops.windows import conv_geometry
 
@@ -50,7 +50,7 @@ class _Contraction:
     own: tuple[Sequence[int], Sequence[int]]
     """The label of the first operand's rows and of the second's columns, where it has one."""
 
-    def respell(self) -> Respelling:
+    def rearrange(self) -> Rearranged:
         node, seed, axes = self.node, self.arranged.seed, self.arranged.axes
         if seed == 2 < len(node.inputs):
             raise Blocked("the value is the bias there")
@@ -98,7 +98,7 @@ class _Contraction:
         is_linear_layer = weight.const and weight.rank == 2 and (not bias or bias.shape == node.output.shape[-1:])
         return bool(is_linear_layer) and spatial in (2, 3) and node.output.dtype in _WITH_CONV
 
-    def _as_conv(self, channel: int) -> Respelling:
+    def _as_conv(self, channel: int) -> Rearranged:
         self._require_unscaled()
         node, axes, whole = self.node, self.arranged.axes, self.arranged.whole
         k, n = (axes[channel], whole(_N)) if self.arranged.seed == 0 else (whole(_K), axes[channel])
@@ -106,7 +106,7 @@ class _Contraction:
         bias = [(n,) if value else None for value in node.inputs[2:]]
         change = Change.NONE if node.op == "Conv" else Change.CONTRACTION
         x, result = ((axes[0], group, *axes[2:]) for group in (k, n))
-        return Respelling([x, weight, *bias, result], lambda b, new: [b.op("Conv", *new)], change)
+        return Rearranged([x, weight, *bias, result], lambda b, new: [b.op("Conv", *new)], change)
 
     def _free(self, operand: int) -> Axes:
         return (self.arranged.whole(*self.own[operand]),) if self.own[operand] else ()
@@ -141,7 +141,7 @@ class _Contraction:
         batch = rest[: len(rest) - len(rows)]
         return _Product(left, batch, rows, arranged.whole(_K), columns)
 
-    def _as_gemm(self, product: _Product) -> Respelling:
+    def _as_gemm(self, product: _Product) -> Rearranged:
         """The flags absorb any order, so only the seed's order changes."""
         node, arranged, seed = self.node, self.arranged, self.arranged.seed
         free = {product.left: product.rows[0], 1 - product.left: product.columns[0]}
@@ -167,9 +167,9 @@ class _Contraction:
             return [b.op("Gemm", a, c, addend, **flags, **scales)]
 
         change = Change.CONTRACTION if node.op == "Conv" else Change.NONE
-        return Respelling([*shares, *bias, result], emit, change)
+        return Rearranged([*shares, *bias, result], emit, change)
 
-    def _as_matmul(self, product: _Product) -> Respelling:
+    def _as_matmul(self, product: _Product) -> Rearranged:
         self._require_unscaled()
         node, arranged = self.node, self.arranged
         left, batch, rows, inner, columns = product
@@ -200,13 +200,13 @@ class _Contraction:
             return [b.op("Add", y, new[2]) if any(new[2:]) else y]
 
         change = Change.CONTRACTION if left or node.op == "Conv" else Change.NONE
-        return Respelling([shares[0], shares[1], *bias, result], emit, change)
+        return Rearranged([shares[0], shares[1], *bias, result], emit, change)
 
 
 def _describe(node: Node, operands: Sequence[Operand | None], batch: Sequence[int], rows: Sequence[int]) -> Description:
     own = (rows, [_N] if operands[1] and _N in operands[1].labels else [])
     signature = Signature(tuple(operands), {_K: Role.REDUCED})
-    return Description(signature, lambda arranged: _Contraction(node, arranged, batch, own).respell())
+    return Description(signature, lambda arranged: _Contraction(node, arranged, batch, own).rearrange())
 
 
 def matmul(node: Node) -> Description:
@@ -246,7 +246,7 @@ def einsum(node: Node) -> Description:
     operands = [Operand(v.shape, tuple(map(label.__getitem__, term))) for v, term in zip(values, terms, strict=True)]
     summed = {at: Role.REDUCED for letter, at in label.items() if letter not in equation.output}
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         axis_with = {piece: axis for axis in arranged.axes for piece in axis}
         shares = [
             arranged.axes
@@ -264,6 +264,6 @@ def einsum(node: Node) -> Description:
         result = [(axis, letter.get(axis) or next(units, "")) for axis in shares[-1]]
         shares[-1] = tuple(axis for axis, name in result if name)
         text = f"{','.join(inputs)}->{''.join(name for _, name in result)}"
-        return Respelling(shares, lambda b, new: [b.op("Einsum", *new, equation=text)])
+        return Rearranged(shares, lambda b, new: [b.op("Einsum", *new, equation=text)])
 
-    return Description(Signature(tuple(operands), summed), respell)
+    return Description(Signature(tuple(operands), summed), rearrange)

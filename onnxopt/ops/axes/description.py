@@ -23,7 +23,7 @@ class Change(enum.IntEnum):
     """A normalization that is no longer over the last axes."""
 
 
-class Respelling(NamedTuple):
+class Rearranged(NamedTuple):
     axes: Sequence[Axes | None]
     """For each input and then each result; None for a parameter."""
     emit: Emit
@@ -32,7 +32,7 @@ class Respelling(NamedTuple):
 
 class Description(NamedTuple):
     signature: Signature
-    respell: Callable[[Arrangement], Respelling]
+    rearrange: Callable[[Arrangement], Rearranged]
     """Raises Blocked if the operator cannot be written for an arrangement."""
 
 

@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from onnxopt.graph import ABSENT, Builder, Node, NotConstant, Value, parameter
 from onnxopt.layout.labels import Arrangement, Axes, Blocked, Operand, Role, Signature, position, positions
-from onnxopt.ops.axes.description import Description, Emit, Respelling, data_operands, everywhere
+from onnxopt.ops.axes.description import Description, Emit, Rearranged, data_operands, everywhere
 from onnxopt.ops.parameters import axis_of, integers, listed, normalized, numbers, pad_amounts, split_sizes
 from onnxopt.ops.slices import slice_ranges
 from onnxopt.symbolic import Dim, divide_exactly, product
@@ -24,11 +24,11 @@ def _along(
     """An operator whose data and results share all labels, so that only its parameters need rewriting."""
     signature = Signature(data_operands(node, inputs), roles)
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         axes = arranged.completed(arranged.axes, range(node.output.rank))
-        return Respelling(everywhere(signature, axes), emitter(axes, arranged))
+        return Rearranged(everywhere(signature, axes), emitter(axes, arranged))
 
-    return Description(signature, respell)
+    return Description(signature, rearrange)
 
 
 def _indexed(node: Node, labels: Iterable[int], changes: Callable[[Axes], dict[str, Any]]) -> Description:
@@ -207,7 +207,7 @@ def gather(node: Node) -> Description:
     operands = [(data, tuple(range(data.rank))), (indices, of_indices), (node.output, of_result)]
     signature = Signature(tuple(Operand(value.shape, labels) for value, labels in operands), {along: Role.INDEXED})
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         natural: Axes = tuple(arranged.whole(label) for label in range(data.rank))
         picked: Axes = tuple(arranged.whole(label) for label in of_indices)
         if arranged.seed == 1:
@@ -225,6 +225,6 @@ def gather(node: Node) -> Description:
             raise Blocked("the shuffle mixes the indices' axes with the data's")
         at = position(table, along)
         result = (*table[:at], *picked, *table[at + 1 :])
-        return Respelling([table, picked, result], lambda b, new: b.like(node, *new, axis=at).outputs)
+        return Rearranged([table, picked, result], lambda b, new: b.like(node, *new, axis=at).outputs)
 
-    return Description(signature, respell)
+    return Description(signature, rearrange)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnxopt.graph import Builder, Node, Value
 from onnxopt.layout.labels import Arrangement, Axes, Blocked, Operand, Role, Signature, position, positions
-from onnxopt.ops.axes.description import Description, Respelling, aligned, data_operands, everywhere, is_block_quantized
+from onnxopt.ops.axes.description import Description, Rearranged, aligned, data_operands, everywhere, is_block_quantized
 from onnxopt.ops.parameters import axis_of, reduced_axes
 from onnxopt.symbolic import Dim, product
 
@@ -16,12 +16,12 @@ _GLOBAL_POOLS = {"GlobalAveragePool": "ReduceMean", "GlobalMaxPool": "ReduceMax"
 def _elementwise(node: Node, inputs: int) -> Description:
     signature, rank = Signature(data_operands(node, inputs)), node.output.rank
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         axes = arranged.completed(arranged.axes, range(rank))
         shares = [arranged.broadcast(slot, axes, rank) if slot < inputs else None for slot in range(len(node.inputs))]
-        return Respelling([*shares, axes], lambda b, new: b.like(node, *new).outputs)
+        return Rearranged([*shares, axes], lambda b, new: b.like(node, *new).outputs)
 
-    return Description(signature, respell)
+    return Description(signature, rearrange)
 
 
 def unary(node: Node) -> Description:
@@ -37,7 +37,7 @@ def expand(node: Node) -> Description:
     signature = Signature(data_operands(node))
     stretched = [label for label in range(rank) if signature.size(0, label) != signature.size(2, label)]
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         axes = arranged.completed(arranged.axes, range(rank))
 
         def size(label: int, k: int) -> Dim:
@@ -54,9 +54,9 @@ def expand(node: Node) -> Description:
             shape = b.ints(numbers) if is_static else b.op("Gather", new[1], b.ints(axis[0][0] for axis in axes))
             return [b.op("Expand", new[0], shape)]
 
-        return Respelling([arranged.broadcast(0, axes, rank), None, axes], emit)
+        return Rearranged([arranged.broadcast(0, axes, rank), None, axes], emit)
 
-    return Description(signature, respell)
+    return Description(signature, rearrange)
 
 
 def reduction(node: Node) -> Description:
@@ -69,7 +69,7 @@ def reduction(node: Node) -> Description:
     operands = (aligned(x, x.rank), *[None] * (len(node.inputs) - 1), result)
     signature = Signature(operands, dict.fromkeys(reduced, Role.INDEXED if is_arg else Role.REDUCED))
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         axes = arranged.completed(arranged.axes, range(x.rank))
         along = positions(axes, reduced)
         keep = len(arranged.axes) == len(axes) if arranged.seed else kept
@@ -82,9 +82,9 @@ def reduction(node: Node) -> Description:
                 return b.like(node, *new).outputs
             return [b.op(_GLOBAL_POOLS.get(node.op, node.op), new[0], axes=along, keepdims=int(keep))]
 
-        return Respelling([axes, *[None] * (len(node.inputs) - 1), out], emit)
+        return Rearranged([axes, *[None] * (len(node.inputs) - 1), out], emit)
 
-    return Description(signature, respell)
+    return Description(signature, rearrange)
 
 
 def quantizer(node: Node) -> Description:
@@ -96,11 +96,11 @@ def quantizer(node: Node) -> Description:
     operands = data_operands(node, len(node.inputs) if is_blocked else 1)
     signature = Signature(operands, {along: Role.INDEXED})
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         if is_block_quantized(node.output):
             raise Blocked("the weights are quantized in blocks")
         axes: Axes = arranged.completed(arranged.axes, range(x.rank))
         at = position(axes, along)
-        return Respelling(everywhere(signature, axes), lambda b, new: b.like(node, *new, axis=at).outputs)
+        return Rearranged(everywhere(signature, axes), lambda b, new: b.like(node, *new, axis=at).outputs)
 
-    return Description(signature, respell)
+    return Description(signature, rearrange)

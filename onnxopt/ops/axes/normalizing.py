@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from onnxopt.graph import Builder, Node, Value
 from onnxopt.layout.labels import Arrangement, Blocked, Role, Signature, position, positions
-from onnxopt.ops.axes.description import Change, Description, Respelling, data_operands, everywhere
+from onnxopt.ops.axes.description import Change, Description, Rearranged, data_operands, everywhere
 from onnxopt.ops.normalization import Normalization
 from onnxopt.ops.parameters import axis_of, normalized
 
@@ -19,15 +19,15 @@ def softmax(node: Node) -> Description:
     role = Role.INDEXED if node.op == "Hardmax" else Role.REDUCED
     signature = Signature(data_operands(node), dict.fromkeys(labels, role))
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         axes = arranged.completed(arranged.axes, range(rank))
         at = positions(axes, labels)
         if at != (tuple(range(at[0], len(axes))) if flattens else at[:1]) or (role is Role.INDEXED and len(at) > 1):
             raise Blocked(f"{node.op} cannot work on those axes")
         change = Change.STRIDED_NORM if labels[-1] == rank - 1 and at[-1] != len(axes) - 1 else Change.NONE
-        return Respelling([axes, axes], lambda b, new: b.like(node, *new, axis=at[0]).outputs, change)
+        return Rearranged([axes, axes], lambda b, new: b.like(node, *new, axis=at[0]).outputs, change)
 
-    return Description(signature, respell)
+    return Description(signature, rearrange)
 
 
 def layer_norm(node: Node) -> Description:
@@ -40,7 +40,7 @@ def layer_norm(node: Node) -> Description:
     operands = data_operands(node, len(node.inputs))[: len(node.inputs) + 1]
     signature = Signature((*operands, *[None] * (len(node.outputs) - 1)), dict.fromkeys(norm.axes, Role.REDUCED))
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         axes = arranged.completed(arranged.axes, range(rank))
         moved = norm._replace(axes=positions(axes, norm.axes))
         affine = [operands[slot] and arranged.trimmed(slot, axes) for slot in range(1, len(node.inputs))]
@@ -50,9 +50,9 @@ def layer_norm(node: Node) -> Description:
 
         is_worse = norm.is_trailing(rank) and not moved.is_trailing(len(axes))
         unused = [None] * (len(node.outputs) - 1)
-        return Respelling([axes, *affine, axes, *unused], emit, Change.STRIDED_NORM if is_worse else Change.NONE)
+        return Rearranged([axes, *affine, axes, *unused], emit, Change.STRIDED_NORM if is_worse else Change.NONE)
 
-    return Description(signature, respell)
+    return Description(signature, rearrange)
 
 
 def per_channel(node: Node) -> Description:
@@ -64,21 +64,21 @@ def per_channel(node: Node) -> Description:
     roles = {0: Role.INDEXED, 1: Role.INDEXED} | dict.fromkeys(averaged, Role.REDUCED)
     signature = Signature(data_operands(node), roles)
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         axes = arranged.completed(arranged.axes, range(rank))
         if (position(axes, 0), position(axes, 1)) != (0, 1) or len(axes) < min(rank, 3):
             raise Blocked(f"{node.op} needs the batch first and the channels second")
-        return Respelling(everywhere(signature, axes), lambda b, new: b.like(node, *new).outputs)
+        return Rearranged(everywhere(signature, axes), lambda b, new: b.like(node, *new).outputs)
 
-    return Description(signature, respell)
+    return Description(signature, rearrange)
 
 
 def mean_variance(node: Node) -> Description:
     rank = node.output.rank
     labels = normalized(node.attrs.get("axes", (0, 2, 3)), rank)
 
-    def respell(arranged: Arrangement) -> Respelling:
+    def rearrange(arranged: Arrangement) -> Rearranged:
         axes = arranged.completed(arranged.axes, range(rank))
-        return Respelling([axes, axes], lambda b, new: b.like(node, *new, axes=positions(axes, labels)).outputs)
+        return Rearranged([axes, axes], lambda b, new: b.like(node, *new, axes=positions(axes, labels)).outputs)
 
-    return Description(Signature(data_operands(node), dict.fromkeys(labels, Role.REDUCED)), respell)
+    return Description(Signature(data_operands(node), dict.fromkeys(labels, Role.REDUCED)), rearrange)

@@ -9,7 +9,7 @@ PASSES = (
         (implicit.expand_afterwards, implicit.read_without_copies, rows.batch_into_rows, heads.group_heads),
         summary="Let products and elementwise operators broadcast what Expand, Tile or Gather would copy",
         phase=Phase.FOLD,
-        judged=True,
+        cost_guarded=True,
         optional=True,
     ),
 )

@@ -108,8 +108,8 @@ class Engine:
 
     def _run_to_fixpoint(self, passes: Sequence[Pass], canonicalizers: Sequence[Pass]) -> bool:
         active = list(dict.fromkeys([*canonicalizers, *passes]))
-        self._transactions.canonicalize_with([p for p in active if not p.judged])
-        if not any(p.judged and self._limits.has_fuel(p) for p in passes):
+        self._transactions.canonicalize_with([p for p in active if not p.cost_guarded])
+        if not any(p.cost_guarded and self._limits.has_fuel(p) for p in passes):
             self._close_ledger()
         elif not self._transactions.ledger:
             self._transactions.ledger = self.rw.ledger()

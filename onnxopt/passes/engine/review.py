@@ -17,7 +17,7 @@ from onnxopt.passes.engine.outcome import RewriteKey
 from onnxopt.passes.invariants import Change
 from onnxopt.passes.rules import Pass, Phase, Rewriter
 
-DOUBTFUL = (Phase.MERGE, Phase.RESPELL)
+DOUBTFUL = (Phase.MERGE, Phase.SPECIALIZE)
 """Their gains rest on one kernel's speed against another's, and not on work that is saved."""
 _LEAST_STAKE = 0.002  # of the model's time
 _NARROW = 0.2  # of the time that a rewrite touches

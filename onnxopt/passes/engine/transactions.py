@@ -103,7 +103,7 @@ class Transactions:
     def _attempt(self, p: Pass, rule: Rule, node: Node, nested: bool) -> list[Node] | None:
         """Ask a rule about a node. Nearly always it refuses at once, and no transaction is opened."""
         rw, edits = self._rw, self._journal.edits
-        if nested and p.judged and self.ledger:
+        if nested and p.cost_guarded and self.ledger:
             self.ledger.catch_up()  # with the enclosing transaction, for which this one must get no credit
         mark = len(edits)
         rw.graph, rw.root, rw.is_nested = node.graph, node, nested
@@ -111,7 +111,7 @@ class Transactions:
             offer = rule.apply(node, rw)
         except _ONLY_A_RUN_CAN_TELL as cause:
             offer = Refusal(str(cause))
-        is_costly = p.judged and rule.enables and not nested and not isinstance(offer, Refusal)
+        is_costly = p.cost_guarded and rule.enables and not nested and not isinstance(offer, Refusal)
         case = self._precedents.case(rule, node, rw.sweep) if is_costly else None
         if case and self._precedents.is_settled(case):
             offer = _REFUSED_ELSEWHERE
@@ -122,7 +122,7 @@ class Transactions:
             return affected
         if len(edits) > mark:
             self._journal.undo(mark)
-        if not nested and (p.judged or self._trace):
+        if not nested and (p.cost_guarded or self._trace):
             self._record_refusal(p, rule, node, offer, _NOT_PRICED)
         return None
 
@@ -131,7 +131,7 @@ class Transactions:
     ) -> list[Node] | None:
         """Try a rule's alternatives in turn. Returns the nodes that were affected, if one of them was kept."""
         p, rule, root = application
-        guard = self.ledger if p.judged else None
+        guard = self.ledger if p.cost_guarded else None
         start = _Savepoint(mark, len(self._applied), guard.checkpoint() if guard else None)
         refusal, costs = None, _NOT_PRICED
         for rewrite in alternatives:
@@ -159,7 +159,7 @@ class Transactions:
         replacements = {root.output: rewrite} if isinstance(rewrite, Value) else rewrite
         retyped = substitute(self._rw, replacements, mark)
         self._applied.append(application)
-        if p.judged or rule.enables:
+        if p.cost_guarded or rule.enables:
             self._follow_up(rule, mark, retyped)
         return retyped
 
@@ -196,7 +196,7 @@ class Transactions:
         return _MEASURED_SLOWER if pays else _COSTS_NO_LESS
 
     def _broken_invariant(self, p: Pass, rule: Rule, start: _Savepoint, nested: bool) -> Refusal | None:
-        if p.judged and outgrows_constants(self._journal, start.mark, rule.growth):
+        if p.cost_guarded and outgrows_constants(self._journal, start.mark, rule.growth):
             return _COPIES_A_CONSTANT
         change = Change.since(self._journal, start.mark)
         for invariant in self._nested_invariants if nested else self._invariants:
@@ -234,7 +234,7 @@ class Transactions:
         return Costs(before, self.ledger.total)
 
     def _record_refusal(self, p: Pass, rule: Rule, node: Node, refusal: Refusal, costs: Costs) -> None:
-        if p.judged:
+        if p.cost_guarded:
             self._outcome.refusals[node, p.name] = refusal.reason
         if self._trace:
             self._trace.refusal(Application(p, rule, node), refusal.reason, costs)

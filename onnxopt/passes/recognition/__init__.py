@@ -32,7 +32,7 @@ PASSES = (
         (recurrences.lstm, recurrences.gru),
         summary="Turn unrolled LSTM and GRU cells into one operator",
         phase=Phase.ROLL_UP,
-        judged=True,
+        cost_guarded=True,
         optional=True,
     ),
 )

@@ -23,7 +23,7 @@ PASSES = (
         ),
         summary="Move reshapes and transposes, region by region, to where they cancel or copy least",
         phase=Phase.LAYOUT,
-        judged=True,
+        cost_guarded=True,
         optional=True,
         forcible=False,
     ),
@@ -32,7 +32,7 @@ PASSES = (
         (einsum.einsum_as_matmul,),
         summary="Turn an Einsum into MatMul where that costs no more",
         phase=Phase.LAYOUT,
-        judged=True,
+        cost_guarded=True,
         optional=True,
     ),
 )

@@ -7,6 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from onnxopt.commands.bench import BenchResult, BenchRow
+from onnxopt.commands.check.results import CheckResult, ModelCheck
+from onnxopt.optimizer import OptimizeResult
 from onnxopt.report import check as check_text
 from onnxopt.report.bench import gain
 from onnxopt.report.gain import lines as gain_lines
@@ -14,12 +17,9 @@ from onnxopt.report.html import sections
 from onnxopt.report.html.markup import Html, badge, card, page, table, tag, tiles
 from onnxopt.report.optimize import verdict_lines
 from onnxopt.report.text import byte_size, plural, sizes
-from onnxopt.workflows.bench import BenchResult, BenchRow
-from onnxopt.workflows.check.results import CheckResult, ModelCheck
-from onnxopt.workflows.optimize import OptimizeResult
 
 if TYPE_CHECKING:
-    from onnxopt.workflows.optimize.explanation import Explanation
+    from onnxopt.optimizer.explanation import Explanation
 
 Tile = tuple[str, object, str]
 

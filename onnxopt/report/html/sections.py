@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from onnxopt.analysis.summary import Summary
+from onnxopt.optimizer import PassReport
+from onnxopt.precision.quantization.results import Quantization
 from onnxopt.report import quantization
 from onnxopt.report.html import charts
 from onnxopt.report.html.markup import Html, badge, card, table, tag
 from onnxopt.report.text import byte_size
 from onnxopt.runtime.comparison import Difference
 from onnxopt.runtime.timing import Latency
-from onnxopt.workflows.optimize import PassReport
-from onnxopt.workflows.quantization.results import Quantization
-from onnxopt.workflows.summary import Summary
 
 
 def _keyed(label: str, colour: str) -> Html:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from onnxopt.arguments import unknown_name
 from onnxopt.errors import InputError
-from onnxopt.runtime.sizes import unknown_name
 
 MEASURES = ("cosine", "agreement", "overlap")
 _TINY = 1e-30

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from onnxopt.arguments import by_pattern, unknown_name
 from onnxopt.errors import InputError
 from onnxopt.runtime.quality.classes import Logits
 from onnxopt.runtime.quality.values import Channels
-from onnxopt.runtime.sizes import by_pattern, unknown_name
 
 KINDS = ("scores", "tags", "features", "labels", "ignore")
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
+from onnxopt.data import InputSpec
 from onnxopt.errors import InputError
-from onnxopt.runtime.feeds import InputSpec
 from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.tensorrt.edition import require_gpu

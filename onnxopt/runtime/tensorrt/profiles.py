@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxopt.data import InputSpec, resolve_sizes, sizes_in
+from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError
-from onnxopt.runtime.feeds import InputSpec, resolve_sizes, sizes_in
-from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.runtime.runner import Feed
 from onnxopt.runtime.tensorrt.options import Profile, Span
 from onnxopt.sizing.constraints import names_in, size_of
@@ -87,28 +87,28 @@ def read_ranges(
     return Ranges(tuple(sizes), tuple(values))
 
 
-def _ends(profile: Profile, recipe: Recipe, ranges: Ranges) -> list[dict[str, int]]:
+def _ends(profile: Profile, generator: InputGenerator, ranges: Ranges) -> list[dict[str, int]]:
     """The least, typical and greatest size of each symbol that the ranges name, or that follows from those."""
     ends = [ranges.typical | sizes for sizes in ranges.sizes]
-    own = [sizes_in(recipe.specs, {name: span[end] for name, span in profile.shapes.items()}) for end in range(3)]
-    space = recipe.space.borne_out_by(own[1])
+    own = [sizes_in(generator.specs, {name: span[end] for name, span in profile.shapes.items()}) for end in range(3)]
+    space = generator.space.borne_out_by(own[1])
     for end, asked, sizes in zip(ends, ranges.sizes, own, strict=True):
         solved = space.near(sizes | end, asked) if end else {}
         end.update((name, size) for name, size in solved.items() if name in end or size != sizes.get(name, size))
     return ends
 
 
-def conflict_in(profile: Profile, recipe: Recipe) -> str:
+def conflict_in(profile: Profile, generator: InputGenerator) -> str:
     """Which inputs do not fit together at some end of a profile. Empty if the graph shows no conflict."""
     ends = ({name: span[end] for name, span in profile.shapes.items()} for end in range(3))
-    return next(filter(None, (recipe.conflict(sizes_in(recipe.specs, shapes)) for shapes in ends)), "")
+    return next(filter(None, (generator.conflict(sizes_in(generator.specs, shapes)) for shapes in ends)), "")
 
 
-def widened(profile: Profile, recipe: Recipe, ranges: Ranges) -> Profile:
+def widened(profile: Profile, generator: InputGenerator, ranges: Ranges) -> Profile:
     """The profile with the given ranges in place of its own. A bound that is not given is the typical size."""
     shapes, values = dict(profile.shapes), dict(profile.values)
-    ends = _ends(profile, recipe, ranges)
-    for spec in recipe.specs:
+    ends = _ends(profile, generator, ranges)
+    for spec in generator.specs:
         if spec.shape is not None and spec.name in shapes:
             shapes[spec.name] = Span._make(
                 tuple(end.get(str(dim), size) for dim, size in zip(spec.shape, shape, strict=True))

@@ -11,8 +11,8 @@ from onnx import TensorProto
 from onnxopt.analysis.numerics import is_sensitive, rounds
 from onnxopt.graph import Node, Value
 from onnxopt.ops import QUANTIZERS, Family, is_pure, operator
-from onnxopt.passes.precision.recast import data_slots, gaps_opened
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.precision.half.recast import data_slots, gaps_opened
 
 HALF, FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT
 _NAME_THEIR_TYPE = ("Cast", "CastLike", "BitCast", "EyeLike", *QUANTIZERS)

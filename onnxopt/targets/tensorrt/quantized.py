@@ -16,12 +16,12 @@ from onnx import TensorProto, helper
 from onnxopt.graph import Array, Value
 from onnxopt.ops.crossing import past_shuffles
 from onnxopt.passes.matchers.projection import Projection
-from onnxopt.passes.quantization.convolutions import Range, best_range, round_kernel, window_probe
-from onnxopt.passes.quantization.forms import Form, Observations, Offer, Quantizer, Writer
-from onnxopt.passes.quantization.products import Activations, Layer, Products, Scheme, Size
-from onnxopt.passes.quantization.sites import Site
-from onnxopt.passes.quantization.statistics import Probe, Statistics
-from onnxopt.passes.quantization.weights import Grid
+from onnxopt.precision.quantization.convolutions import Range, best_range, round_kernel, window_probe
+from onnxopt.precision.quantization.forms import Form, Observations, Offer, Quantizer, Writer
+from onnxopt.precision.quantization.products import Activations, Layer, Products, Scheme, Size
+from onnxopt.precision.quantization.sites import Site
+from onnxopt.precision.quantization.statistics import Probe, Statistics
+from onnxopt.precision.quantization.weights import Grid
 
 HALF, INT8, FP8 = TensorProto.FLOAT16, TensorProto.INT8, TensorProto.FLOAT8E4M3FN
 # Only the ratios of these count. They are a data sheet's, and nothing here has been timed on a GPU.

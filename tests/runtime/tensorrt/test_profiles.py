@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from onnxopt.data import InputSpec
+from onnxopt.data.generator import InputGenerator
+from onnxopt.data.meaning import declared_space
 from onnxopt.errors import InputError
-from onnxopt.runtime.feeds import InputSpec
-from onnxopt.runtime.feeds.meaning import declared_space
-from onnxopt.runtime.feeds.recipe import Recipe
 from onnxopt.runtime.tensorrt.profiles import covering, read_ranges, widened
 
 SPECS = [InputSpec("x", np.dtype("f"), ("N", "T", 3)), InputSpec("size", np.dtype("int64"), (2,))]
@@ -15,7 +15,7 @@ FEEDS = [
 
 
 def profile(shapes=(None, None, None), dims=None):
-    return widened(covering(FEEDS), Recipe(SPECS, declared_space(SPECS)), read_ranges(SPECS, shapes, dims))
+    return widened(covering(FEEDS), InputGenerator(SPECS, declared_space(SPECS)), read_ranges(SPECS, shapes, dims))
 
 
 def test_covers_every_feed_and_is_tuned_for_the_first():

@@ -5,10 +5,10 @@ import pytest
 from onnxopt.analysis.cost.model import KERNEL_SHARES
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto, to_proto
-from onnxopt.passes.precision import recast
-from onnxopt.passes.precision.formats import FORMATS
 from onnxopt.passes.rules import Rewriter
 from onnxopt.pipeline import Plan
+from onnxopt.precision.half import recast
+from onnxopt.precision.half.formats import FORMATS
 from onnxopt.runtime.ort import evaluate
 from tests.passes.programs import program
 

@@ -11,10 +11,10 @@ from typing import ClassVar
 
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.graph import Model, Node
-from onnxopt.passes.quantization.forms import Border, Observations, Offer, Quantizer, Writer
-from onnxopt.passes.quantization.products import Products
-from onnxopt.passes.quantization.statistics import Probe
-from onnxopt.passes.quantization.tables import table_offer
+from onnxopt.precision.quantization.forms import Border, Observations, Offer, Quantizer, Writer
+from onnxopt.precision.quantization.products import Products
+from onnxopt.precision.quantization.statistics import Probe
+from onnxopt.precision.quantization.tables import table_offer
 from onnxopt.targets.ort_cpu.quantized.rates import Rates
 from onnxopt.targets.ort_cpu.quantized.schemes import schemes
 from onnxopt.targets.ort_cpu.quantized.stretch import Stretch

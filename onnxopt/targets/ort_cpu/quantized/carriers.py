@@ -9,8 +9,8 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.graph import Node, NotConstant, Value, parameter
-from onnxopt.passes.quantization.convolutions import Range
-from onnxopt.passes.quantization.forms import Writer
+from onnxopt.precision.quantization.convolutions import Range
+from onnxopt.precision.quantization.forms import Writer
 
 KEEPS_CODES = ("MaxPool", "Resize")
 """Their result has their operand's range."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxopt.analysis.cost.processors import Processor
-from onnxopt.passes.quantization.products import Size
+from onnxopt.precision.quantization.products import Size
 
 CALL_NS = 700
 _FLOAT_BYTES = 4

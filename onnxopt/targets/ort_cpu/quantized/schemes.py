@@ -8,9 +8,9 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.graph import ABSENT, Array, Value
-from onnxopt.passes.quantization.forms import Writer
-from onnxopt.passes.quantization.products import Activations, Layer, Scheme, Size
-from onnxopt.passes.quantization.weights import Grid
+from onnxopt.precision.quantization.forms import Writer
+from onnxopt.precision.quantization.products import Activations, Layer, Scheme, Size
+from onnxopt.precision.quantization.weights import Grid
 from onnxopt.targets.ort_cpu.quantized.rates import Rates
 
 _INT8_ACTIVATIONS = 4  # MatMulNBits' accuracy level

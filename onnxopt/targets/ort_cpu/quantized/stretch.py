@@ -18,13 +18,13 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.graph import Array, Graph, Node, Value
-from onnxopt.passes.quantization.convolutions import Range, best_range, round_kernel, window_probe
-from onnxopt.passes.quantization.forms import Border, Form, Observations, Offer, Writer
-from onnxopt.passes.quantization.products import Layer, Size
-from onnxopt.passes.quantization.sites import Site
-from onnxopt.passes.quantization.smoothing import balance
-from onnxopt.passes.quantization.statistics import Probe, Statistics
-from onnxopt.passes.quantization.weights import Grid
+from onnxopt.precision.quantization.convolutions import Range, best_range, round_kernel, window_probe
+from onnxopt.precision.quantization.forms import Border, Form, Observations, Offer, Writer
+from onnxopt.precision.quantization.products import Layer, Size
+from onnxopt.precision.quantization.sites import Site
+from onnxopt.precision.quantization.smoothing import balance
+from onnxopt.precision.quantization.statistics import Probe, Statistics
+from onnxopt.precision.quantization.weights import Grid
 from onnxopt.targets.ort_cpu.quantized import carriers
 from onnxopt.targets.ort_cpu.quantized.carriers import Coded, clamp_after, parameters
 from onnxopt.targets.ort_cpu.quantized.rates import Rates

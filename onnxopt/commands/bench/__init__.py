@@ -1,0 +1,225 @@
+"""Latency and agreement of any number of models, on each backend and at each size."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from onnxopt import data as feeds
+from onnxopt import graph
+from onnxopt.arguments import SizeRange
+from onnxopt.commands.backends import BACKENDS, ORT_CUDA, TENSORRT, Backend, backend_named
+from onnxopt.commands.bench.cases import cases_of, sweep
+from onnxopt.commands.bench.results import BenchResult, BenchRow
+from onnxopt.commands.bench.rows import Contender, Timekeeper, Venue
+from onnxopt.data.files import Inputs, load_feeds
+from onnxopt.data.generator import InputGenerator
+from onnxopt.data.interface import precision_of
+from onnxopt.data.meaning import declared_space
+from onnxopt.errors import BackendUnavailableError, InputError
+from onnxopt.optimizer.job import Job
+from onnxopt.optimizer.options import Optimization
+from onnxopt.pipeline import Plan
+from onnxopt.precision import Request
+from onnxopt.runtime import chain
+from onnxopt.runtime.comparison import Precision, Tolerance, coarsest
+from onnxopt.runtime.environment import environment
+from onnxopt.runtime.isolation import Progress
+from onnxopt.runtime.loaders import Settings
+from onnxopt.runtime.runner import RunError
+from onnxopt.runtime.tensorrt import profiles
+from onnxopt.runtime.tensorrt.edition import find_edition
+from onnxopt.runtime.tensorrt.loading import EngineFile, EngineInterface, is_engine, read_interface
+from onnxopt.runtime.tensorrt.options import EngineOptions
+from onnxopt.session import Feeding, Session, StrPath, Workspace
+
+__all__ = ["BenchResult", "BenchRow", "bench"]
+
+
+def bench(
+    models: StrPath | Sequence[StrPath],
+    *,
+    backends: Sequence[str] = (),
+    inputs: Inputs = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    min_shapes: Mapping[str, Sequence[int]] | None = None,
+    max_shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    target: str = "portable",
+    passes: Sequence[str] | None = None,
+    skip: Sequence[str] = (),
+    precision: str = "fp32",
+    max_error: float | None = None,
+    threads: int = 1,
+    seconds: float = 3.0,
+    warm_up_ms: float | None = None,
+    iterations: int = 0,
+    profile: bool = False,
+    cuda_graph: bool = True,
+    streams: int = 1,
+    engine_profile: int | None = None,
+    runtime_cache: StrPath | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    custom_op_libs: Sequence[StrPath] = (),
+    engine_options: EngineOptions | None = None,
+    progress: Progress | None = None,
+) -> BenchResult:
+    """Time models, partitions or saved engines against the first, or one model against its optimized form.
+
+    A backend that is named and cannot run raises BackendUnavailableError, and an engine names TensorRT. By default all
+    are tried, and one that cannot run says why in its rows. A dimension with several sizes is swept.
+    """
+    paths = [Path(models)] if isinstance(models, str | os.PathLike) else list(map(Path, models))
+    if not paths or threads < 0 or streams < 1 or (engine_profile or 0) < 0:
+        raise InputError("Give at least one model. --streams counts from 1, and --threads and --use-profile from 0.")
+    tuned_for: Mapping[str, int] = {}
+    if chain.is_chain(paths[0]):  # a partition is timed against the model that it was cut from
+        manifest = chain.read_manifest(paths[0])
+        paths.insert(0, chain.original_of(paths[0]))
+        tuned_for = {} if inputs or shapes else manifest.sizes
+    feeding = Feeding(
+        inputs=inputs,
+        shapes=shapes,
+        min_shapes=min_shapes,
+        max_shapes=max_shapes,
+        dims=dims,
+        custom_op_libs=custom_op_libs,
+    )
+    optimization = Optimization(
+        plan=Plan.of(target, passes, skip),
+        precision=Request(precision, max_error).refuse_quantized(),
+        measures=passes is None,
+    )
+    settings = Settings(
+        threads=threads,
+        custom_op_libs=feeding.libraries,
+        engine=engine_options or EngineOptions(),
+        cuda_graph=cuda_graph,
+        streams=streams,
+        engine_profile=engine_profile,
+        runtime_cache=None if runtime_cache is None else Path(runtime_cache),
+    )
+    contenders = _contenders(paths, optimization)
+    venues = [
+        Venue(backend, problem, backend.schedule(seconds, warm_up_ms, iterations))
+        for backend, problem in _availability(backends, contenders, settings.engine.device).items()
+    ]
+    reference = next((each for each in contenders if isinstance(each.model, Path)), None)
+    with Session(reference.model, feeding, progress=progress) if reference else Workspace(progress) as workspace:
+        workspace.warnings += _unused_settings(settings, venues)
+        tolerance = Tolerance(rtol, atol, reference.precision if reference else "fp32")
+        base = _base_generator(workspace, contenders, feeding, settings)
+        base = replace(base, sizes={**feeds.by_symbol(base.specs, tuned_for), **base.sizes})
+        return _run(
+            Timekeeper(workspace, settings, tolerance, profile), contenders, venues, base, feeding, optimization
+        )
+
+
+def _run(
+    keeper: Timekeeper,
+    contenders: list[Contender],
+    venues: Sequence[Venue],
+    base: InputGenerator,
+    feeding: Feeding,
+    options: Optimization,
+) -> BenchResult:
+    workspace = keeper.workspace
+    ranges = {name: sizes for name, sizes in (feeding.dims or {}).items() if isinstance(sizes, SizeRange)}
+    bounds = profiles.read_ranges(base.specs, (feeding.min_shapes, None, feeding.max_shapes), ranges)
+    generators = sweep(replace(base, sizes={**bounds.typical, **base.sizes}), feeding)
+    cases = cases_of(workspace, generators)
+    optimization = None
+    if len(contenders) == 1 and isinstance(workspace, Session):
+        optimized = workspace.new_folder() / "optimized.onnx"
+        optimization = Job(workspace.fed_with([cases[0].feed]), options).run(optimized)
+        workspace.warnings += optimization.warnings
+        contenders.append(_of(optimized)._replace(label="optimized"))
+    rows: list[BenchRow] = []
+    for case in cases:
+        accepted = profiles.widened(profiles.covering([case.feed]), base, bounds.around(case.sizes))
+        for venue in venues:
+            able = [each for each in contenders if venue.backend is TENSORRT or isinstance(each.model, Path)]
+            rows += keeper.rows(able, venue, case, accepted)
+    return BenchResult(
+        rows=tuple(rows),
+        threads=keeper.settings.threads,
+        environment=environment(keeper.settings.engine.device),
+        warnings=tuple(dict.fromkeys(workspace.warnings)),
+        optimization=optimization,
+    )
+
+
+def _contenders(paths: Sequence[Path], options: Optimization) -> list[Contender]:
+    """For an engine, the precision says which one it has."""
+    engines = [path for path in paths if is_engine(path)]
+    model = next((path for path in paths if path not in engines), None)
+    sets_precision = bool(options.precision) and (not engines or options.precision.max_error is not None)
+    if (len(paths) > 1 or engines) and (options.plan != Plan() or sets_precision):
+        raise InputError("Several models, and engines, are timed as they are. Give one model, or optimize them first.")
+    precision = cast(Precision, options.precision.precision)
+    return [
+        Contender(str(path), EngineFile(path, model), precision) if path in engines else _of(path) for path in paths
+    ]
+
+
+def _of(path: Path) -> Contender:
+    return Contender(str(path), path, coarsest(*(precision_of(graph.load(file)) for file in chain.models_of(path))))
+
+
+def _availability(names: Sequence[str], contenders: Sequence[Contender], device: int) -> dict[Backend, str | None]:
+    """Each backend to report, and why it cannot run."""
+    named = list(map(backend_named, names))
+    engines = sum(isinstance(each.model, EngineFile) for each in contenders)
+    if engines and named and TENSORRT not in named:
+        raise InputError("An engine runs only in TensorRT. Add --backend tensorrt.")
+    problems = {}
+    for backend in [TENSORRT] if engines == len(contenders) else named or BACKENDS:
+        problems[backend] = problem = backend.obstacle(device)
+        if problem and (named or (engines and backend is TENSORRT)):
+            raise BackendUnavailableError(problem)
+    return problems
+
+
+def _base_generator(
+    workspace: Workspace, contenders: Sequence[Contender], feeding: Feeding, settings: Settings
+) -> InputGenerator:
+    """The inputs of the model or else of the first engine, at the sizes that this engine is tuned for."""
+    engine = next((each.model for each in contenders if isinstance(each.model, EngineFile)), None)
+    found = _interface_of(engine, settings) if engine else None
+    if isinstance(workspace, Session):
+        generator = workspace.generator({})
+    else:
+        assert found
+        given = load_feeds(feeding.inputs, found.inputs, workspace.warnings)
+        generator = InputGenerator(found.inputs, declared_space(found.inputs), given)
+    typical = found.typical if found else {}
+    shapes = {s.name: typical[s.name] for s in generator.specs if s.name in typical and feeds.fits(s, typical[s.name])}
+    return replace(generator, sizes=feeds.resolve_sizes(generator.specs, shapes), vary=False, typical=True)
+
+
+def _interface_of(engine: EngineFile, settings: Settings) -> EngineInterface | None:
+    """Beside a model, an engine that does not load costs only its row."""
+    try:
+        with TENSORRT.child() as child:
+            return child.call(read_interface, engine, settings.engine, settings.engine_profile or 0)
+    except RunError as error:
+        if engine.model:
+            return None
+        raise InputError(f"{engine.path}: {error}") from error
+
+
+def _unused_settings(settings: Settings, venues: Sequence[Venue]) -> list[str]:
+    working, warnings = [venue.backend for venue in venues if not venue.problem], []
+    if ORT_CUDA in working and settings.streams > 1:
+        warnings.append("--streams is for TensorRT. ONNX Runtime runs on one stream.")
+    if TENSORRT in working:
+        edition = find_edition(settings.engine.device)
+        if settings.runtime_cache and not edition.rtx:
+            warnings.append(f"{edition} has no runtime cache, so {settings.runtime_cache} is not used.")
+        if settings.engine.timing_cache and edition.rtx:
+            warnings.append(f"{edition} has no timing cache, so {settings.engine.timing_cache} is not used.")
+    return warnings

@@ -1,0 +1,57 @@
+"""What `bench` measured."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from onnxopt.optimizer.results import OptimizeResult
+from onnxopt.runtime.comparison import Difference
+from onnxopt.runtime.timing import Latency, Speedup
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    operator: str
+    ms: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchRow:
+    """One model on one backend at one size."""
+
+    model: str
+    backend: str
+    sizes: dict[str, int]
+    problem: str | None = None
+    """Why there is no latency."""
+    latency: Latency | None = None
+    speedup: Speedup | None = None
+    """Over the first model on the same backend. On a GPU it compares compute times."""
+    load_seconds: float | None = None
+    """For TensorRT it includes the build."""
+    outputs: tuple[Difference, ...] = ()
+    """Against the first model in ONNX Runtime on the CPU."""
+    kernels: int | None = None
+    layers: tuple[Layer, ...] = ()
+    """The costliest ones, if a profile was asked for."""
+    baseline: bool = False
+    """Whether it is the first model's row, which those after it took turns with."""
+    kernel_kinds: Mapping[str, int] = field(default_factory=dict)
+    cuda_graph: bool | None = None
+    """Whether it ran as a CUDA graph; None on the CPU."""
+
+    @property
+    def agrees(self) -> bool | None:
+        return all(difference.agrees for difference in self.outputs) if self.outputs else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchResult:
+    rows: tuple[BenchRow, ...]
+    threads: int
+    environment: dict[str, str | int | None]
+    warnings: tuple[str, ...]
+    optimization: OptimizeResult | None = field(default=None, repr=False)
+    """How one model's optimized form was made."""

@@ -1,0 +1,272 @@
+"""The check of one model. It runs in a child process, so it may call ONNX Runtime directly."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from onnxopt import graph
+from onnxopt.analysis.cost.work import work
+from onnxopt.analysis.shapes import Shapes
+from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.arguments import unknown_name
+from onnxopt.commands.build import BuildResult, build_file
+from onnxopt.commands.check import golden as goldens
+from onnxopt.commands.check import structure
+from onnxopt.commands.check.config import Entry
+from onnxopt.commands.check.golden import Case, Golden, Structure
+from onnxopt.commands.check.results import Failure, ModelCheck, Timing
+from onnxopt.commands.check.staging import optimize_entry, session_of
+from onnxopt.commands.check.structure import UPDATE
+from onnxopt.commands.declarations import declared_inputs, declared_outputs
+from onnxopt.data import sizes_of
+from onnxopt.data.generator import InputGenerator
+from onnxopt.data.interface import precision_of
+from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
+from onnxopt.optimizer.verification.branches import has_branches, with_every_branch
+from onnxopt.runtime import timing
+from onnxopt.runtime.comparison import Difference, Tolerance, coarsest, compare_outputs, is_blank, worst
+from onnxopt.runtime.contest import contest
+from onnxopt.runtime.isolation import notify
+from onnxopt.runtime.ort import OrtRunner
+from onnxopt.runtime.recording import record, replay
+from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.tensorrt.edition import find_edition
+from onnxopt.runtime.tensorrt.engines import DEFAULT_CAPABILITY
+from onnxopt.runtime.tensorrt.options import EngineOptions
+from onnxopt.runtime.tensorrt.profiles import covering
+from onnxopt.session import Session
+
+_TIMING_SECONDS = 2.0
+_MAX_BLOCKERS = 3
+_LAST_BITS = 1e-5
+_BLANK = "empty, zero or NaN"
+
+
+def check_model(entry: Entry, update: bool) -> ModelCheck:
+    """Hold a model against its golden, or with `update` record one. Whatever goes wrong is a failure in the result."""
+    started, result = time.perf_counter(), ModelCheck(name=entry.name, path=entry.path, golden=entry.golden)
+    try:
+        with session_of(entry, notify) as session:
+            (_Job.update if update else _Job.check)(_Job(entry, session, result))
+    except OnnxoptError as error:
+        result.failures.append(Failure("error", str(error)))
+    result.seconds = time.perf_counter() - started
+    return result
+
+
+class _Job:
+    """Optimizes a model, and fills in its result step by step."""
+
+    def __init__(self, entry: Entry, session: Session, result: ModelCheck) -> None:
+        self.entry, self.result, self._wants_tensorrt = entry, result, entry.settings.get("tensorrt", True)
+        self.session, self.original, self.generator = session, session.file, session.generator(session.asked_sizes())
+        outcome = optimize_entry(entry, session)
+        assert outcome.output
+        self.optimized = outcome.output
+        result.before, result.after, result.passes = outcome.before, outcome.after, outcome.passes
+        result.notes += outcome.warnings
+        self.model = graph.load(self.optimized)
+        figures = {"nodes": outcome.after.nodes, "shuffles": outcome.after.shuffles}
+        self._judged, self.precision = self.optimized, coarsest(precision_of(session.model), precision_of(self.model))
+        """What is held against the golden's outputs, and its precision."""
+        if quantization := outcome.quantization:  # it has been held against the original, on many more feeds
+            result.quantization, figures["weight-bytes"] = quantization, outcome.after.weight_bytes
+            self._judged, self.precision = self.original, precision_of(session.model)
+            if quantization.abandoned:
+                message = f"It is not in {quantization.precision}, because {quantization.abandoned}."
+                result.failures.append(Failure("quality", message))
+        self.now = Structure(
+            declared_inputs(self.model),
+            declared_outputs(self.model),
+            dict(sorted(outcome.after.operators.items())),
+            figures,
+        )
+
+    def update(self) -> None:
+        """A model that fails its own golden gets none, and keeps the one that it had."""
+        try:
+            recording = record(self.original, self.generator)
+            self.session.warn_once(recording.refused)
+        except RunError as error:
+            cause = str(error).rstrip(".")
+            raise InputError(f"The model cannot be run: {cause}. It may need 'inputs', 'shape' or 'dim'.") from error
+        if has_branches(self.session.model):
+            recording = with_every_branch(recording, self.original, self.generator, self.session.child, notify)
+        self.result.notes += [f"No feed of the golden takes {branch}." for branch in recording.branches_not_run]
+        if recording.unstable:
+            raise InputError(
+                f"The output {recording.unstable[0]!r} changes from run to run, so it has no golden. "
+                "List the other outputs under 'outputs' in the configuration."
+            )
+        previous = None
+        with contextlib.suppress(InputError):
+            previous = goldens.read(self.entry.golden)
+        fresh = [Case(case.feed, case.outputs) for case in recording.cases]
+        cases = (
+            previous.cases if previous and len(previous.cases) >= len(fresh) and self._still_holds(previous) else fresh
+        )
+        self._check_outputs(cases)
+        self._require_evidence(cases)
+        if obstacle := self._measure(cases[0].inputs):
+            self.result.notes.append(f"TensorRT does not build it, so it has no kernel figures. {obstacle}")
+        self.result.figures, kept = structure.figures(self.now, self.now), self.now
+        if previous and previous.structure.tensorrt and not self.now.tensorrt and self._wants_tensorrt:
+            kept = structure.with_engine_of(previous.structure, self.now)
+            self.result.notes.append(
+                f"There is no builder here, so the figures from {kept.tensorrt} stay as they were."
+            )
+        if self.result.passed:
+            goldens.write(Golden(kept, cases, _fingerprint(self.generator)), self.entry.golden)
+            self.result.recorded = True
+        self._check_budgets(cases[0].inputs)
+
+    def check(self) -> None:
+        failures = self.result.failures
+        try:
+            golden = goldens.read(self.entry.golden)
+        except InputError as error:
+            failures.append(Failure("golden", str(error)))
+            return
+        then, feed = golden.structure, golden.cases[0].inputs
+        failures += structure.interface_changes(then, self.now)
+        if golden.feeds != _fingerprint(self.generator):
+            failures.append(Failure("golden", f"The golden has other inputs than those configured. Run {UPDATE}."))
+        if then.inputs != self.now.inputs:
+            return
+        self._check_outputs(golden.cases)
+        if (obstacle := self._measure(feed)) and then.builds:
+            failures.append(Failure("build", f"It no longer builds with {self.now.tensorrt}. {obstacle}"))
+        self.result.figures = structure.figures(then, self.now)
+        failures += structure.regressions(then, self.now)
+        self.result.notes += structure.remarks(then, self.now)
+        self._check_budgets(feed)
+
+    def _require_evidence(self, cases: Sequence[Case]) -> None:
+        """Refuse a golden that a model which only gives zeros would pass. A tolerance of its own excuses an output.
+
+        Real inputs may leave some outputs blank, and an integer such as a label may be 0 on any.
+        """
+        blank, outputs = _blank_outputs(cases), cases[0].outputs
+        infos = zip(self.model.graph.output_infos, self.model.graph.outputs, strict=True)
+        excused = {*self.entry.settings.get("tolerance", ()), *(info.name for info, value in infos if value.const)}
+        if len(blank) < len(outputs):
+            blank = [] if self.generator.given else [name for name in blank if not _is_label(outputs[name])]
+        if doubtful := [name for name in blank if name not in excused]:
+            source = "these" if self.generator.given else "generated"
+            raise InputError(
+                f"The output {doubtful[0]!r} is {_BLANK} on {source} inputs, so a golden would prove nothing of it. "
+                f"Give --inputs on which it is not, or set tolerance.{doubtful[0]} to record it all the same."
+            )
+
+    def _still_holds(self, previous: Golden) -> bool:
+        """Whether the model gives the golden's cases again. Another processor's last bits are not worth a commit."""
+        if previous.feeds != _fingerprint(self.generator) or any(
+            structure.interface_changes(previous.structure, self.now)
+        ):
+            return False
+        try:
+            return all(d.agrees and d.max_rel < _LAST_BITS for d in self._differences(self.original, previous.cases))
+        except RunError:
+            return False
+
+    def _measure(self, feed: Feed) -> str | None:
+        """Add the figures that depend on a feed's sizes. Returns what stops TensorRT, if it tried and failed."""
+        Shapes(self.model)
+        sizes = ExampleSizes(self.model, sizes_of(self.generator.specs, feed))
+        figures = {**self.now.figures, "shuffled-bytes": sum(work(n, sizes).moved for n in self.model.graph.walk())}
+        self.now = dataclasses.replace(self.now, figures=figures)
+        if not self._wants_tensorrt or not (build := _build(self.optimized, feed)):
+            return None
+        if build.kernels is not None and build.fused_attention is not None:
+            figures = {**figures, "kernels": build.kernels, "fused-attention": build.fused_attention}
+        self.now = dataclasses.replace(self.now, figures=figures, tensorrt=build.tensorrt, builds=build.built)
+        self.result.notes += build.warnings
+        self.result.kernels = Counter(layer.kind for layer in build.layers)
+        return " ".join(f"{b.problem} ({b.op} {b.node!r})." for b in build.blockers[:_MAX_BLOCKERS]) or build.error
+
+    def _check_outputs(self, cases: Sequence[Case]) -> None:
+        result = self.result
+        for name in self.entry.settings.get("tolerance", ()):
+            if name not in cases[0].outputs and name not in self.now.outputs:
+                raise unknown_name("output", name, self.now.outputs)
+        try:
+            result.outputs = self._differences(self._judged, cases)
+        except RunError as error:
+            result.failures.append(Failure("output", f"It does not run on the golden's inputs: {error}"))
+        result.notes += [f"The output {name!r} is {_BLANK}, which proves little." for name in _blank_outputs(cases)]
+        wrong = [d for d in result.outputs if not d.agrees and d.output in self.now.outputs]
+        unchanged: list[str] = []
+        with contextlib.suppress(RunError):
+            unchanged += [d.output for d in self._differences(self.original, cases) if d.agrees] if wrong else []
+        for d in wrong:
+            cause = "Optimizing is the cause" if d.output in unchanged else "The model itself has changed"
+            if d.output in _faint_outputs(cases, Tolerance(precision=self.precision)):
+                cause += f". It is tiny, and judged at its own scale unless you set tolerance.{d.output}.atol"
+            result.failures.append(Failure("output", f"The output {d.output!r} has drifted: {d.problem}. {cause}."))
+
+    def _differences(self, model: Path, cases: Sequence[Case]) -> list[Difference]:
+        settings = self.entry.settings
+        usual = Tolerance(settings.get("rtol"), settings.get("atol"), self.precision)
+        own = {name: dataclasses.replace(usual, **bounds) for name, bounds in settings.get("tolerance", {}).items()}
+        for name in _faint_outputs(cases, usual):
+            if (bounds := own.get(name, usual)).atol is None:
+                own[name] = dataclasses.replace(bounds, precision=coarsest(bounds.precision, "bf16"), has_floor=False)
+        results = replay(model, [case.inputs for case in cases], False, self.generator.custom_op_libs)
+        rows = [compare_outputs(case.outputs, got, usual, own) for case, got in zip(cases, results, strict=True)]
+        return [worst(list(column)) for column in zip(*rows, strict=True)]
+
+    def _check_budgets(self, feed: Feed) -> None:
+        result, budget = self.result, self.entry.settings.get("budget", {})
+        result.failures += structure.over_budget(self.now, budget)
+        if (limit := budget.get("latency-ratio")) is None or not result.outputs:
+            return
+        load = functools.partial(OrtRunner, threads=1, custom_op_libs=self.generator.custom_op_libs)
+        loaders = [functools.partial(load, model) for model in (self.original, self.optimized)]
+        original, optimized = (entry.latency for entry in contest(loaders, feed, timing.Schedule(_TIMING_SECONDS)))
+        assert original and optimized
+        result.timing = Timing(original, optimized, timing.speedup(optimized, original), limit)
+        result.failures += structure.too_slow(result.timing)
+
+
+def _faint_outputs(cases: Sequence[Case], tolerance: Tolerance) -> list[str]:
+    """The outputs that are so small in every case that zeros would pass for them, and yet are not zero."""
+    rows = [compare_outputs(case.outputs, case.outputs, tolerance) for case in cases]
+    small = [column[0].output for column in zip(*rows, strict=True) if not any(d.conclusive for d in column)]
+    return [name for name in small if name not in _blank_outputs(cases)]
+
+
+def _blank_outputs(cases: Sequence[Case]) -> list[str]:
+    return [name for name in cases[0].outputs if all(is_blank(case.outputs[name]) for case in cases)]
+
+
+def _is_label(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "iub" and value.size > 0
+
+
+def _build(model: Path, feed: Feed) -> BuildResult | None:
+    """None without a builder. RTX always builds for the same GPU, so that its figures hold on every machine."""
+    try:
+        rtx = find_edition().rtx
+        options = EngineOptions(compute_capability=DEFAULT_CAPABILITY if rtx else None)
+        build = build_file(model, [covering([feed])], options, progress=notify)
+    except BackendUnavailableError:
+        return None
+    if rtx or not build.built:
+        return build
+    return dataclasses.replace(build, tensorrt=f"{build.tensorrt} for compute capability {build.compute_capability}")
+
+
+def _fingerprint(generator: InputGenerator) -> str:
+    """What the configuration asks of the inputs: their sizes, and the content of its files."""
+    declared = {symbol: word for spec in generator.specs for symbol, word in spec.aliases.items()}
+    sizes = {(declared.get(symbol, symbol), size) for symbol, size in generator.sizes.items()}
+    parts = [f"{name}={size}" for name, size in sorted(sizes)]
+    return " ".join([*parts, f"given {goldens.digest(generator.given)}" if generator.given else "generated"])

@@ -1,0 +1,109 @@
+"""Holding an optimized model's interface and figures against its golden and its budgets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from onnxopt.commands.check.golden import Structure
+from onnxopt.commands.check.results import Failure, Figure, Timing
+from onnxopt.runtime.timing import LEAST_EFFECT
+
+UPDATE = "'onnxopt check --update'"
+_MAX_OPERATORS = 8
+_QUANTIZED_SLACK = 0.05  # another processor's last bits may tip the choice of a site's form
+
+
+class _Kind(NamedTuple):
+    more_is_better: bool = False
+    from_tensorrt: bool = False
+
+
+_FIGURES = {
+    "nodes": _Kind(),
+    "shuffles": _Kind(),
+    "shuffled-bytes": _Kind(),
+    "weight-bytes": _Kind(),
+    "kernels": _Kind(from_tensorrt=True),
+    "fused-attention": _Kind(more_is_better=True, from_tensorrt=True),
+}
+
+
+def interface_changes(golden: Structure, now: Structure) -> Iterator[Failure]:
+    for role, old, new in (("input", golden.inputs, now.inputs), ("output", golden.outputs, now.outputs)):
+        changes = [f"The {role} {name!r} is gone." for name in old if name not in new]
+        changes += [f"The {role} {name!r} is new." for name in new if name not in old]
+        changes += [f"The {role} {n!r} is {new[n]}, and was {old[n]}." for n in old if new.get(n, old[n]) != old[n]]
+        if not changes and list(old) != list(new):
+            changes.append(f"The {role}s are in the order {list(new)}, and were in {list(old)}.")
+        yield from (Failure("interface", change) for change in changes)
+
+
+def figures(golden: Structure, now: Structure) -> list[Figure]:
+    found, slack = [], _QUANTIZED_SLACK if "weight-bytes" in now.figures else 0  # only a quantized model has that
+    for name, kind in _FIGURES.items():
+        old, new = golden.figures.get(name), now.figures.get(name)
+        if old is None and new is None:
+            continue
+        if old is None or new is None or (kind.from_tensorrt and golden.tensorrt != now.tensorrt):
+            found.append(Figure(name, old, new, "not comparable"))
+        else:
+            better = (new > old) == kind.more_is_better
+            same = abs(new - old) <= (0 if kind.more_is_better else slack * old)
+            found.append(Figure(name, old, new, "same" if same else "better" if better else "worse"))
+    return found
+
+
+def with_engine_of(old: Structure, new: Structure) -> Structure:
+    kept = {name: value for name, value in old.figures.items() if name in _FIGURES and _FIGURES[name].from_tensorrt}
+    return replace(new, figures={**new.figures, **kept}, tensorrt=old.tensorrt, builds=old.builds)
+
+
+def regressions(golden: Structure, now: Structure) -> Iterator[Failure]:
+    for figure in figures(golden, now):
+        if figure.verdict == "worse":
+            detail = f" ({_operator_changes(golden, now)})" if figure.name == "nodes" else ""
+            yield Failure("figure", f"The figure {_change(figure)}{detail}.")
+
+
+def remarks(golden: Structure, now: Structure) -> Iterator[str]:
+    """What has changed without getting worse."""
+    found = figures(golden, now)
+    if better := [_change(figure) for figure in found if figure.verdict == "better"]:
+        yield f"Improved: {'; '.join(better)}. Keep the gain with {UPDATE}."
+    elif golden.operators != now.operators and all(figure.verdict != "worse" for figure in found):
+        yield f"The operators changed ({_operator_changes(golden, now)}). Record that with {UPDATE}."
+    if now.builds and golden.tensorrt and not golden.builds:
+        yield f"It now builds with TensorRT. Keep that with {UPDATE}."
+    if golden.tensorrt != now.tensorrt:
+        then, here = (structure.tensorrt or "no builder" for structure in (golden, now))
+        yield f"TensorRT's figures are not comparable: the golden was recorded with {then}, and this run has {here}."
+
+
+def over_budget(now: Structure, budget: Mapping[str, Any]) -> Iterator[Failure]:
+    for name, value in now.figures.items():
+        if value > budget.get(name, value):
+            excess = f"{value - budget[name]:,} over its budget of {budget[name]:,}"
+            yield Failure("budget", f"The figure {name} is {value:,}, which is {excess}.")
+
+
+def too_slow(timing: Timing) -> Iterator[Failure]:
+    """Only when the whole confidence interval is above the budget, so that a noisy machine cannot fail it."""
+    ratio = timing.ratio
+    if ratio.low > timing.budget * (1 + LEAST_EFFECT):
+        measured = f"{ratio.ratio:.2f} times the original's time (95% interval {ratio.low:.2f} to {ratio.high:.2f})"
+        yield Failure("budget", f"It takes {measured}, and its budget is {timing.budget:g}.")
+
+
+def _change(figure: Figure) -> str:
+    assert figure.golden is not None and figure.now is not None
+    direction = "rose" if figure.now > figure.golden else "fell"
+    return f"{figure.name} {direction} by {abs(figure.now - figure.golden):,}, from {figure.golden:,} to {figure.now:,}"
+
+
+def _operator_changes(golden: Structure, now: Structure) -> str:
+    steps = {op: now.operators.get(op, 0) - golden.operators.get(op, 0) for op in {**golden.operators, **now.operators}}
+    largest = sorted(filter(steps.__getitem__, steps), key=lambda op: (-abs(steps[op]), op))
+    listed = [f"{op} {steps[op]:+,}" for op in largest[:_MAX_OPERATORS]]
+    return ", ".join(listed + ["..."] * (len(largest) > _MAX_OPERATORS)) or "the same operators"

@@ -1,0 +1,125 @@
+"""How to feed a model, and the feeds that follow from that without a run."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from onnxopt.data import InputSpec, sizes_of, symbols_of
+from onnxopt.data.axes import symbols_by_label, untied
+from onnxopt.data.generation import generate
+from onnxopt.errors import InputError
+from onnxopt.runtime.runner import Feed
+from onnxopt.sizing import Constraint, Relation, Sizes, SizeSpace, size_of
+from onnxopt.sizing.constraints import names_in
+from onnxopt.sizing.untying import untied_sizes
+from onnxopt.symbolic import Dim
+
+HANG_SECONDS = 600.0
+_VERBS = {Relation.EQUAL: "equal", Relation.BROADCASTS: "equal or broadcast with", Relation.AT_MOST: "be at most"}
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A model's sizes with a symbol for each dynamic axis, whatever its name."""
+
+    space: SizeSpace
+    """Its symbols are the axes' labels."""
+    names: Mapping[str, str]
+    """The declared name for each label."""
+
+
+@dataclass(frozen=True)
+class InputGenerator:
+    """With the given feeds, or else with generated ones that have these sizes."""
+
+    specs: Sequence[InputSpec]
+    space: SizeSpace
+    given: Sequence[Feed] = ()
+    sizes: Sizes = field(default_factory=dict)
+    vary: bool = True
+    """Whether to add a feed of another size, where all others have one size and the model is dynamic, and
+    feeds for the other settings of its switches."""
+    custom_op_libs: Sequence[Path] = ()
+    keeps_sizes: bool = False
+    """Whether only the switches are to vary."""
+    patience: float = HANG_SECONDS
+    """The seconds that a run on generated inputs may take."""
+    memory: int | None = None
+    """The bytes that ONNX Runtime may take, where no size is the user's."""
+    typical: bool = False
+    """Whether sizes that are left open should be realistic rather than small."""
+    axes: Axes | None = None
+    """With these, feeds are added in which axes of one name differ."""
+
+    def flags_of(self, feed: Feed) -> dict[str, bool]:
+        return {name: bool(np.any(feed[name])) for name in self.space.flags if name in feed}
+
+    def space_around(self, feed: Feed) -> SizeSpace:
+        """The space as a feed that works bears it out."""
+        return self.space.borne_out_by(sizes_of(self.specs, feed), self.flags_of(feed))
+
+    def resized(self, feed: Feed, changes: Sizes) -> Feed:
+        """The feed with some sizes changed, and with those that depend on them."""
+        return generate(self.specs, self.space_around(feed).near(sizes_of(self.specs, feed), changes), like=feed)
+
+    def untied_feeds(self, feed: Feed) -> Iterator[tuple[Feed, dict[str, int]]]:
+        """Variations of a feed that works, in which axes of one name differ. Each comes with its sizes."""
+        if self.axes is None:
+            return
+        symbols, by_symbol = symbols_by_label(self.specs), sizes_of(self.specs, feed)
+        specs = untied(self.specs, symbols)
+        sizes = {label: size for label, size in sizes_of(specs, feed).items() if label in symbols}
+        for varied in untied_sizes(self.axes.space.with_flags(self.flags_of(feed)), self.axes.names, sizes):
+            changed = {label: size for label, size in varied.items() if size != sizes[label]}
+            with contextlib.suppress(InputError):  # too large to generate
+                yield generate(specs, by_symbol | varied, like=feed), by_symbol | changed
+
+    def candidates(self) -> Iterator[dict[str, int]]:
+        return self.space.candidates(self.sizes, self.typical)
+
+    def first_feed(self) -> Feed:
+        """The feed at the generator's sizes, which no run has confirmed."""
+        if self.given:
+            return self.resized(self.given[0], self.sizes) if self.sizes else self.given[0]
+        return generate(self.specs, next(self.candidates()))
+
+    def with_corners(self, feeds: Sequence[Feed]) -> list[Feed]:
+        """The feeds, and what it takes to make their least sizes fit together, and their greatest.
+
+        TensorRT wants that of a range. One feed has the shortest cache and another the fewest new tokens, so the
+        shortest mask must be shorter than in either.
+        """
+        space, seen, corners = self.space, [sizes_of(self.specs, feed) for feed in feeds], []
+        for feed, sizes in zip(feeds, seen, strict=True):
+            space = space.borne_out_by(sizes, self.flags_of(feed))
+        for extreme in (min, max):
+            corner = {name: extreme(sizes.get(name, size) for sizes in seen) for name, size in seen[0].items()}
+            derived = space.with_flags(self.space.flags).derived(corner)
+            fitting = {name: extreme(size, max(int(derived[name]), 0)) for name, size in corner.items()}
+            if fitting != corner:
+                with contextlib.suppress(InputError):  # too large to generate
+                    corners.append(generate(self.specs, fitting, like=feeds[0]))
+        return [*feeds, *corners]
+
+    def conflict(self, sizes: Sizes, feed: Feed | None = None) -> str:
+        """Which inputs do not fit together at these sizes, and where. Empty if the graph shows no conflict."""
+        broken = self.space.with_flags(self.flags_of(feed or {})).conflict(sizes)
+        return "" if broken is None else self._explain(broken, sizes)
+
+    def _explain(self, broken: Constraint, sizes: Sizes) -> str:
+        def spelled(dim: Dim) -> str:
+            return str(dim) if isinstance(dim, int) else f"{dim} = {size_of(dim, sizes)}"
+
+        symbols = [*sorted(names_in(broken.left)), *sorted(names_in(broken.right))]
+        holders = (next((spec for spec in self.specs if name in symbols_of([spec])), None) for name in symbols)
+        *others, last = dict.fromkeys(repr(spec.name) for spec in holders if spec)
+        subject = (
+            f"The inputs {', '.join(others)} and {last} conflict at" if others else f"The input {last} does not fit"
+        )
+        need = f"{spelled(broken.left)} to {_VERBS[broken.relation]} {spelled(broken.right)}"
+        return f"{subject} {broken.node}, which needs {need}."

@@ -1,0 +1,48 @@
+"""Other spellings of a computation, which more than one runtime may run better. The cost model decides."""
+
+from onnxopt.passes.linear import folding
+from onnxopt.passes.rules import Pass, Phase
+from onnxopt.passes.variants import convolutions, gathers, residuals, tiles
+
+PASSES = (
+    Pass(
+        "gathers",
+        (gathers.moves_as_gather,),
+        summary="Turn long chains of Slice, Concat and shuffles into one Gather",
+        phase=Phase.FOLD,
+        cost_guarded=True,
+        optional=True,
+    ),
+    Pass(
+        "conv-2d",
+        (convolutions.along_width, convolutions.transposed_as_plain),
+        summary="Spell 1-D and transposed convolutions as plain 2-D ones",
+        phase=Phase.SPECIALIZE,
+        cost_guarded=True,
+        optional=True,
+    ),
+    Pass(
+        "batch-norm",
+        (folding.as_batch_norm,),
+        summary="Spell a scale and shift between Convs as BatchNormalization",
+        phase=Phase.SPECIALIZE,
+        cost_guarded=True,
+        optional=True,
+    ),
+    Pass(
+        "residual-sum",
+        (residuals.residual_as_sum,),
+        summary="Spell the residual Add before a LayerNorm as Sum",
+        phase=Phase.SPECIALIZE,
+        cost_guarded=True,
+        optional=True,
+    ),
+    Pass(
+        "attention-tiles",
+        (tiles.tile,),
+        summary="Compute long attention by head and block of rows",
+        phase=Phase.SPECIALIZE,
+        cost_guarded=True,
+        optional=True,
+    ),
+)

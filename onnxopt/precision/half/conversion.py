@@ -1,0 +1,276 @@
+"""Writes mixed precision into a model, and measures what that costs with every 16-bit value really rounded."""
+
+from __future__ import annotations
+
+import math
+import shutil
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxopt.analysis.availability import cpu_provider
+from onnxopt.analysis.blockers import enclosing, label
+from onnxopt.analysis.shapes import Shapes
+from onnxopt.data.generator import InputGenerator
+from onnxopt.errors import InputError, OnnxoptError
+from onnxopt.graph import Array, Model, Node, Value, save
+from onnxopt.precision.half import policy, recast
+from onnxopt.precision.half.formats import FORMATS, Format
+from onnxopt.precision.half.ranges import probed
+from onnxopt.precision.half.rounding import IGNORED, Measured, Measurement, Reference, Unmeasured
+from onnxopt.precision.request import Request
+from onnxopt.precision.search import Levels, Problem, search
+from onnxopt.runtime.isolation import Progress
+from onnxopt.runtime.quality import resolve_kinds, with_measures
+from onnxopt.runtime.recording import replay
+from onnxopt.runtime.runner import Outputs, RunError
+from onnxopt.session import Session
+
+MAX_TRIALS = 64
+NEEDED = "the error would be too large otherwise"
+NAMED = "--keep names it"
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A node that stays in fp32."""
+
+    node: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Conversion:
+    precision: str
+    converted: int
+    """The number of nodes that compute in 16 bits."""
+    kept: Sequence[Kept]
+    casts: int
+    """The number of Cast nodes that were added."""
+    error: float | None
+    """The largest error over the largest magnitude of its output, against fp32. None if no output gave one.
+
+    Integer and boolean outputs count here only under `max_error`.
+    """
+    cosine: float | None
+    """The least cosine of those outputs, as `Quality` defines it."""
+    outputs: Sequence[Measured] = ()
+    """Each output that was measured, by itself."""
+    unmeasured: Sequence[Unmeasured] = ()
+    """The others, of which the figures say nothing."""
+
+
+class _Bench:
+    """Runs variants of one model in a child process, and holds them against the model as it came."""
+
+    def __init__(self, model: Model, generator: InputGenerator, request: Request, session: Session) -> None:
+        self.model, self.libs, self.child = model, generator.custom_op_libs, session.child
+        self.file = session.new_folder() / "model.onnx"
+        kinds = resolve_kinds(request.kinds, [info.name for info in model.graph.output_infos])
+        save(model, self.file)
+        self.reference = Reference(session.record(self.file, generator), session.output_facts, kinds)
+        with_measures(self.reference.metrics, request.bounds)
+
+    def run(self) -> list[Outputs]:
+        save(self.model, self.file)
+        return self.child.call(replay, self.file, [case.feed for case in self.reference.cases], False, self.libs)
+
+    def ranges(self) -> dict[Value, policy.Range]:
+        with probed(self.model) as values:
+            runs = [ends.reshape(-1, 2) for outputs in self.run() for ends in outputs.values()]
+        return {
+            value: (min(0, *(float(run[i, 0]) for run in runs)), max(0, *(float(run[i, 1]) for run in runs)))
+            for i, value in enumerate(values)
+        }
+
+
+class _Choice(NamedTuple):
+    low: frozenset[Node]
+    """The nodes to convert."""
+    held: set[Node]
+    """Those held back for the error's sake."""
+    measurement: Measurement
+
+
+class _Search(Problem):
+    """Each node has two forms, 16 bits and fp32. Their errors do not add up, since one overflow spoils everything."""
+
+    def __init__(self, bench: _Bench, rules: policy.Policy, request: Request, report: Progress) -> None:
+        self.bench, self.rules, self.request, self.report = bench, rules, request, report
+        self.to = FORMATS[request.precision]
+        self.spared = policy.fragile_ends(bench.model, rules, self.to) if request.convert_io else {}
+        self.trials: dict[frozenset[Node], Measurement | None] = {}
+        worthwhile = policy.worthwhile(rules.candidates)
+        self._sites = [node for node in rules.candidates if node in worthwhile]
+        self.heights = [1] * len(self._sites)
+
+    def measured(self, low: frozenset[Node]) -> Measurement | None:
+        """The outputs with these nodes converted. None if a run fails, as when a rounded value becomes an index."""
+        if low not in self.trials:
+            numbered = f", trial {len(self.trials) + 1}" if self.trials else ""
+            self.report(f"Measuring the error in {self.to.name}{numbered}")
+            try:
+                self.trials[low] = self._measure(low)
+            except RunError:
+                self.trials[low] = None
+        return self.trials[low]
+
+    def _measure(self, low: frozenset[Node]) -> Measurement:
+        """A GPU rounds every value, and the CPU provider only some. Each output counts where it comes out worse."""
+        model, reference = self.bench.model, self.bench.reference
+        with recast.tentatively(model):
+            recast.convert(model, low, self.rules.masks, self.to, interface=self.request.convert_io, spared=self.spared)
+            with recast.tentatively(model):
+                recast.simulate(model, self.to)
+                rounded = reference.measure(self.bench.run())
+            if not low or cpu_provider not in self.to.runtimes or not self._is_inside(rounded):
+                return rounded
+            as_saved = reference.measure(self.bench.run())
+        worst: dict[str, Measured] = {}
+        for output in (*rounded.measured, *as_saved.measured):
+            worst[output.output] = max(worst.get(output.output, output), output, key=self.request.used)
+        return Measurement([*worst.values()], [each for each in rounded.unmeasured if each.output not in worst])
+
+    def _is_inside(self, measurement: Measurement) -> bool:
+        return all(self.request.used(output) <= 1 for output in measurement.measured)
+
+    def is_acceptable(self, low: frozenset[Node]) -> bool:
+        measurement = self.measured(low)
+        return measurement is not None and self._is_inside(measurement)
+
+    def trial(self, levels: Levels) -> Array:
+        return np.array([0 if self.is_acceptable(self._low(levels)) else math.inf])
+
+    def _low(self, levels: Levels) -> frozenset[Node]:
+        return frozenset(node for node, level in zip(self._sites, levels, strict=True) if not level)
+
+    def may_refine(self, errors: Array, trials: int) -> bool:
+        return trials < MAX_TRIALS
+
+    def choose(self) -> _Choice:
+        if not self.is_acceptable(frozenset(self._sites)):
+            self._require_hope()
+        low = self._low(search(self))
+        held = set(self._sites) - low
+        if held and self.is_acceptable(tidy := policy.worthwhile([node for node in self._sites if node in low])):
+            low = tidy
+        measurement = self.measured(low)
+        assert measurement is not None
+        return _Choice(low, held, measurement)
+
+    def _require_hope(self) -> None:
+        if self.is_acceptable(frozenset()):
+            return
+        baseline = self.measured(frozenset())
+        error = max(output.error for output in baseline.measured) if baseline else math.inf
+        remedy = "Leave out --convert-io." if self.request.convert_io else "The model does not repeat its own results."
+        raise OnnxoptError(f"Even with every node in fp32 the error is {error:.3g}. {remedy}")
+
+
+def _counted(measurement: Measurement, request: Request) -> list[Measured]:
+    """The outputs that a conversion's one `error` and `cosine` speak of."""
+    return [output for output in measurement.measured if output.changed is None or request.max_error is not None]
+
+
+def _plan(
+    model: Model, request: Request, generator: InputGenerator, session: Session, kept: Collection[str]
+) -> tuple[policy.Policy, _Choice]:
+    to = FORMATS[request.precision]
+    named = {node: NAMED for node in model.graph.walk() if label(node) in kept}
+    try:
+        bench = _Bench(model, generator, request, session)
+        rules = policy.assess(model, to, bench.ranges(), named)
+    except RunError as error:
+        rules = policy.assess(model, to, {}, named)
+        unmeasured = _all_outputs(model, f"ONNX Runtime cannot run the model ({error})")
+        return rules, _Choice(policy.worthwhile(rules.candidates), set(), unmeasured)
+    choice = _Search(bench, rules, request, session.say).choose()
+    shutil.rmtree(bench.file.parent, ignore_errors=True)
+    return rules, choice
+
+
+def _all_outputs(model: Model, reason: str) -> Measurement:
+    return Measurement([], [Unmeasured(info.name, reason) for info in model.graph.output_infos])
+
+
+def _is_in_branch(node: Node) -> bool:
+    return any(outer.op == "If" for outer in enclosing(node))
+
+
+def _without_idle_branches(model: Model, choice: _Choice) -> Measurement:
+    """Where only branches were converted and nothing moved, they may never have run."""
+    only_branches = bool(choice.low) and all(map(_is_in_branch, choice.low))
+    measured = choice.measurement.measured
+    if only_branches and measured and not any(output.error for output in measured):
+        return _all_outputs(model, "nothing shows that these inputs take a branch that was converted")
+    return choice.measurement
+
+
+def _measurement_warnings(measurement: Measurement, low: frozenset[Node], to: Format) -> Iterator[str]:
+    names_by_reason: dict[str, list[str]] = {}
+    for left_out in measurement.unmeasured:
+        if left_out.reason != IGNORED:
+            names_by_reason.setdefault(left_out.reason, []).append(repr(left_out.output))
+    for reason, names in names_by_reason.items():
+        yield f"The error in {to.name} was not measured for {', '.join(names)}: {reason}."
+    for output in measurement.measured:
+        if output.changed:
+            share = f"{output.changed:,} of the {output.elements:,} elements"
+            yield f"{to.name} changes {share} of {output.output!r}."
+    if measurement.measured and any(map(_is_in_branch, low)):
+        yield f"The error in {to.name} covers only the branches that the inputs take."
+
+
+def _computes_in(model: Model, to: Format) -> bool:
+    return any(node.op != "Cast" and node.output.dtype == to.dtype for node in model.graph.walk() if node.outputs)
+
+
+def _count_casts(model: Model) -> int:
+    return sum(node.op == "Cast" for node in model.graph.walk())
+
+
+def convert(
+    model: Model, request: Request, generator: InputGenerator, session: Session, named: Collection[str] = ()
+) -> Conversion:
+    """Convert a model in place, judging by the generator's feeds. The nodes with the `named` labels stay in fp32."""
+    to, warnings = FORMATS[request.precision], session.warnings
+    session.say(f"Finding the ranges of values for {to.name}")
+    Shapes(model)
+    rules, choice = _plan(model, request, generator, session, named)
+    measurement = _without_idle_branches(model, choice)
+    if (request.max_error is not None or request.bounds) and measurement.unmeasured and not measurement.measured:
+        first = measurement.unmeasured[0]
+        problem = f"no output can be measured. For {first.output!r}, {first.reason}"
+        flag = "--bound" if request.bounds else "--max-error"
+        raise InputError(f"{flag} cannot be met, because {problem}. Give other --inputs.")
+
+    reasons = {**rules.kept, **dict.fromkeys(choice.held, NEEDED)}
+    kept = [Kept(label(node), node.op, reasons[node]) for node in model.graph.walk() if node in reasons]
+    warnings += _measurement_warnings(measurement, choice.low, to)
+    if not generator.given and measurement.measured:
+        warnings.append(f"The ranges for {to.name} come from generated inputs. Real --inputs are safer.")
+    if not choice.low and not _computes_in(model, to):
+        warnings.append(f"No node computes in {to.name}" + (f": {kept[0].reason}." if kept else "."))
+    spared = policy.fragile_ends(model, rules, to) if request.convert_io else {}
+    for name, content in spared.items():
+        warnings.append(f"--convert-io leaves {name!r} in fp32. It may hold {content}, which {to.name} would lose.")
+
+    casts = _count_casts(model)
+    recast.convert(model, choice.low, rules.masks, to, interface=request.convert_io, spared=spared)
+    if request.convert_io:
+        recast.expose(model, to, spared)
+    model.graph.journal.edits.clear()
+    counted = _counted(measurement, request)
+    return Conversion(
+        precision=to.name,
+        converted=len(choice.low),
+        kept=kept,
+        casts=max(0, _count_casts(model) - casts),
+        error=max((output.error for output in counted), default=None),
+        cosine=min((output.cosine for output in counted if output.cosine is not None), default=None),
+        outputs=measurement.measured,
+        unmeasured=measurement.unmeasured,
+    )

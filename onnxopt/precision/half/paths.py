@@ -1,0 +1,149 @@
+"""Paths between two kinds of value, and the questions about single nodes that the protections share."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxopt.graph import Node, NotConstant, UnknownRank, Value
+from onnxopt.graph.types import FLOATS, bits
+from onnxopt.ops import einsum_equation, operator
+from onnxopt.precision.half.recast import FLOAT, Edge
+from onnxopt.symbolic import Dim, product
+
+HEAVY = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"})
+SUMS = ("ReduceMean", "ReduceSum")
+BOUNDING = ("Add", "Clip", "Max", "Min", "Sub", "Sum", "Where")
+POOLING = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
+_SELECTING = ("Compress", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "TopK")
+_KEEP_A_FILL = ("Cast", "CastLike", "Expand", "Identity", "Reshape", "Squeeze", "Tile", "Unsqueeze")
+
+
+class Paths(NamedTuple):
+    values: set[Value]
+    ends: list[Node]
+
+    def nodes(self) -> list[Node]:
+        return [*(value.producer for value in self.values if value.producer), *self.ends]
+
+
+def between(
+    is_source: Callable[[Value], object], carried: Callable[[Node], list[Value]], sinks: Iterable[Edge]
+) -> Paths:
+    """All that lies between a source and a sink. `carried` gives the operands that a node passes on to its results."""
+    sinks = [(node, slot) for node, slot in sinks if node.input(slot).dtype == FLOAT]
+    upstream = {node.inputs[slot] for node, slot in sinks}
+    successors: defaultdict[Value, list[Value]] = defaultdict(list)
+    worklist = list(upstream)
+    while worklist:
+        value = worklist.pop()
+        for operand in _predecessors(value, carried):
+            successors[operand].append(value)
+            if operand not in upstream:
+                upstream.add(operand)
+                worklist.append(operand)
+
+    reached: set[Value] = set()
+    worklist = [value for value in upstream if is_source(value)]
+    while worklist:
+        if (value := worklist.pop()) not in reached:
+            reached.add(value)
+            worklist += successors[value]
+    return Paths(reached, [node for node, slot in sinks if node.inputs[slot] in reached])
+
+
+def _predecessors(value: Value, carried: Callable[[Node], list[Value]]) -> list[Value]:
+    if not (node := value.producer):
+        return []
+    if node.op == "If":
+        return [branch.outputs[node.outputs.index(value)] for branch in node.subgraphs]
+    return [operand for operand in carried(node) if operand.dtype == FLOAT]
+
+
+def moves(node: Node) -> bool:
+    """Whether the elements of its results are those of its operands, or zeros."""
+    return operator(node).only_moves or node.op in ("Cast", "Pad", "Trilu")
+
+
+def rearranges(node: Node) -> bool:
+    return moves(node) or node.op in _SELECTING
+
+
+def scalar(value: Value) -> float | None:
+    """The one number that fills a value, if it is a constant, an input's default, or moved from one."""
+    while not value.const and (node := value.made_by(*_KEEP_A_FILL)):
+        value = node.inputs[0]
+    fill = value.made_by("ConstantOfShape")
+    tensor = fill.attrs.get("value") if fill else value.const or value.default
+    if not tensor or not tensor.size or tensor.dtype == TensorProto.STRING:
+        return None
+    array = tensor.array()
+    return float(array.flat[0]) if (array == array.flat[0]).all() else None
+
+
+def exponent(node: Node) -> float | None:
+    """The power to which a node raises its first operand, where it does nothing else."""
+    if node.op == "Pow":
+        return scalar(node.inputs[1])
+    if node.op == "Mul" and node.inputs[0] is node.inputs[1]:
+        return 2
+    return {"Reciprocal": -1, "Sqrt": 0.5}.get(node.op)
+
+
+def keeps_magnitude(node: Node) -> list[Value]:
+    weight = next((value.const for value in node.inputs if value.const), None)
+    is_rescaling = node.op == "Mul" and weight is not None
+    is_filter_bank = node.op in ("Conv", "Gemm", "MatMul") and weight is not None and not np.any(weight.array() < 0)
+    if is_rescaling or is_filter_bank or node.op in (*BOUNDING, *POOLING, *SUMS, "Sqrt") or rearranges(node):
+        return node.inputs
+    return node.inputs[:1] if node.op == "Div" and node.inputs[1].const else []
+
+
+def casts_wide_integers(node: Node) -> bool:
+    source = node.input(0).dtype
+    return node.op in ("Cast", "CastLike") and source not in FLOATS and bits(source) > 8
+
+
+def summed_terms(node: Node) -> Dim | None:
+    """How many products a contraction sums for each element of its result. None for other nodes."""
+    try:
+        match node.op:
+            case "MatMul":
+                left, right = node.inputs
+                return _best_known(left.shape[-1], *(right.type.shape or ())[-2:][:1])
+            case "Gemm":
+                left, right = node.inputs[:2]
+                rows = (right.type.shape or ())[1 if node.attrs.get("transB") else 0 :][:1]
+                return _best_known(left.shape[0 if node.attrs.get("transA") else 1], *rows)
+            case "Conv" if node.attrs.get("group", 1) == 1:
+                return product(node.inputs[1].shape[1:])
+            case "Einsum":
+                equation = einsum_equation(node)
+                labels = "".join(equation.inputs)
+                sizes = dict(zip(labels, (dim for value in node.inputs for dim in value.shape), strict=True))
+                return product(size for label, size in sizes.items() if label not in equation.output)
+    except (NotConstant, UnknownRank):
+        pass
+    return None
+
+
+def _best_known(*equal: Dim) -> Dim:
+    return next((dim for dim in equal if isinstance(dim, int)), equal[0])
+
+
+def is_normalization(node: Node) -> bool:
+    """Whether it divides by statistics of its own operand, which a BatchNormalization does not."""
+    return "Normalization" in node.op and node.op != "BatchNormalization"
+
+
+def settled_values(order: Sequence[Node]) -> set[Value]:
+    """What follows from shapes and constants alone."""
+    settled: set[Value] = set()
+    for node in order:
+        if node.op in ("Shape", "Size") or all(value.const or value in settled for value in node.operands() if value):
+            settled.update(node.outputs)
+    return settled

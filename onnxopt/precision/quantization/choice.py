@@ -1,0 +1,151 @@
+"""The choice among a target's forms, as a problem for the search."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from onnxopt.graph import Array
+from onnxopt.precision import Request
+from onnxopt.precision.half.recast import tentatively
+from onnxopt.precision.quantization import instruments, runs
+from onnxopt.precision.quantization.forms import Border, Form, Offer, Quantizer
+from onnxopt.precision.quantization.runs import Exam
+from onnxopt.precision.quantization.samples import spread
+from onnxopt.precision.quantization.sites import Site
+from onnxopt.precision.search import Levels, Move, Problem
+from onnxopt.runtime.isolation import progress_bar
+from onnxopt.runtime.quality import Quality
+from onnxopt.session import Workspace
+
+# The share of the allowed squared error that a choice may use. Other inputs will do somewhat worse than ours.
+_SHARE = 0.8
+_SIZE_WORTH = {"int8": 0.25, "fp8": 0.25, "int4": 4}
+"""Of all the weights' bytes, against all the sites' time."""
+_BLAME_OPERATIONS = 7e11  # for the runs that measure each site's error, which take about 10 s
+_BLAME_FEEDS, _BLAME_TEMPERATURE = (1, 8), 3
+_REFINING_OPERATIONS = 8e11  # for the trials that take moves back
+_REFINEMENTS, _WORTH_REFINING = (2, 6), 0.7
+
+
+def used(outputs: Sequence[Quality], request: Request) -> Array:
+    """Each output's share of the squared error that it may have."""
+    return np.array([request.used(output) for output in outputs])
+
+
+@dataclass(frozen=True)
+class Exams:
+    calibration: Exam
+    held_back: Exam
+
+
+class Choice(Problem):
+    """A trial passes only if the feeds that were held back agree, but they have no say in which sites climb."""
+
+    def __init__(
+        self,
+        quantizer: Quantizer,
+        offers: Sequence[Offer],
+        borders: Sequence[Border],
+        exams: Exams,
+        request: Request,
+        workspace: Workspace,
+    ) -> None:
+        self._quantizer, self._exams, self._request, self._workspace = quantizer, exams, request, workspace
+        self._model, self._groups = quantizer.model, _grouped(offers)
+        """What the search calls its sites."""
+        self.heights = [len(group[0].forms) for group in self._groups]
+        self._operations = max(sum(offer.operations for offer in offers), 1)
+        total_ns = max(sum(offer.wide_ns for offer in offers), 1)
+        per_byte = _SIZE_WORTH[request.precision] * total_ns / max(sum(map(_wide_bytes, offers)), 1)
+        self._costs = [np.sum([_costs(offer, per_byte) for offer in group], 0) for group in self._groups]
+        places = {offer.site: place for place, group in enumerate(self._groups) for offer in group}
+        self._neighbours: list[list[tuple[int, float]]] = [[] for _ in self._groups]
+        for first, second, ns in borders:
+            if first in places and second in places and places[first] != places[second]:
+                self._neighbours[places[first]].append((places[second], ns))
+                self._neighbours[places[second]].append((places[first], ns))
+        self._trials: dict[Levels, Array] = {}
+        self.held_back: dict[Levels, list[Quality]] = {}
+
+    def forms(self, levels: Levels) -> dict[Site, Form]:
+        pairs = ((offer, level) for group, level in zip(self._groups, levels, strict=True) for offer in group)
+        return {offer.site: offer.forms[level] for offer, level in pairs if level < len(offer.forms)}
+
+    def cost_of(self, move: Move, levels: Sequence[int]) -> float:
+        costs = self._costs[move.site]
+        cost = float(costs[move.level] - costs[levels[move.site]])
+        if move.level == self.heights[move.site]:
+            cost += sum(
+                -ns if levels[other] == self.heights[other] else ns for other, ns in self._neighbours[move.site]
+            )
+        return cost
+
+    def trial(self, levels: Levels) -> Array:
+        if levels not in self._trials:
+            self._trials[levels] = self._tried(levels) if self.forms(levels) else np.zeros(1)
+        return self._trials[levels]
+
+    def _tried(self, levels: Levels) -> Array:
+        title = f"Measuring the error in {self._request.precision}, trial {len(self._trials) + 1}"
+        with tentatively(self._model):
+            self._quantizer.write(self.forms(levels), self._rounding)
+            with instruments.saved(self._model, self._workspace) as file:
+                errors = used(self._grade(file, self._exams.calibration, title), self._request) / _SHARE
+                if errors.max() > 1:
+                    return errors
+                self.held_back[levels] = self._grade(file, self._exams.held_back, title)
+        return np.maximum(errors, used(self.held_back[levels], self._request) / _SHARE)
+
+    def _rounding(self, done: float) -> None:
+        self._workspace.say(f"Rounding the weights {progress_bar(done)}")
+
+    def _grade(self, file: Path, exam: Exam, title: str) -> list[Quality]:
+        return self._workspace.child.call(runs.grade, file, exam, title, progress=self._workspace.progress)
+
+    def may_refine(self, errors: Array, trials: int) -> bool:
+        affordable = _REFINING_OPERATIONS / len(self._exams.calibration.feeds) / self._operations
+        return bool(trials < np.clip(affordable, *_REFINEMENTS) and errors.max() < _WORTH_REFINING)
+
+    def blame(self) -> Sequence[Array]:
+        return self._blame
+
+    @functools.cached_property
+    def _blame(self) -> list[Array]:
+        """Each site's first form is measured, and the others follow from that by their predicted noise."""
+        groups, exam, workspace = self._groups, self._exams.calibration, self._workspace
+        affordable = _BLAME_OPERATIONS / len(groups) / self._operations
+        feeds = spread(exam.feeds, int(np.clip(affordable, *_BLAME_FEEDS)))
+        metrics = {name: each.softened(_BLAME_TEMPERATURE) for name, each in exam.metrics.items()}
+        exam = replace(exam, feeds=feeds, metrics=metrics, margin=0)
+        with (
+            instruments.switched(self._model, [{offer.site: offer.forms[0] for offer in group} for group in groups]),
+            instruments.saved(self._model, self._workspace) as file,
+        ):
+            arguments = file, exam, instruments.SWITCH, len(groups)
+            graded = workspace.child.call(runs.grade_switched, *arguments, progress=workspace.progress)
+        alone = np.array([used(outputs, self._request) for outputs in graded])
+        alone += 1e-4 * alone.mean(0) + 1e-12  # so few feeds may show no error where there is some
+        ratios = ([*(form.noise / first.forms[0].noise for form in first.forms), 0] for first, *_ in groups)
+        return [np.outer(ratio, errors) for ratio, errors in zip(ratios, alone, strict=True)]
+
+
+def _grouped(offers: Sequence[Offer]) -> list[list[Offer]]:
+    groups: dict[object, list[Offer]] = {}
+    for offer in offers:
+        groups.setdefault(offer.site if offer.group is None else offer.group, []).append(offer)
+    return list(groups.values())
+
+
+def _costs(offer: Offer, per_byte: float) -> Array:
+    """At each level, in nanoseconds."""
+    narrow = (form.ns + per_byte * form.bytes for form in offer.forms)
+    return np.array([*narrow, offer.wide_ns + per_byte * _wide_bytes(offer)])
+
+
+def _wide_bytes(offer: Offer) -> int:
+    return sum(tensor.nbytes for tensor in offer.site.weights)

@@ -1,0 +1,94 @@
+"""Convolutions whose activations have a fixed step, which calibration chooses."""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxopt.graph import Array
+from onnxopt.ops import conv_geometry
+from onnxopt.passes.matchers.projection import Projection
+from onnxopt.precision.quantization import weights
+from onnxopt.precision.quantization.products import Layer
+from onnxopt.precision.quantization.sites import Site, bias, matrix
+from onnxopt.precision.quantization.statistics import Probe, Statistics, Window
+from onnxopt.precision.quantization.weights import Grid
+
+# Other inputs will reach further than the samples did. Their peaks matter the more, the fewer positions a map has.
+_CLIPPING_WEIGHT, _FEW_POSITIONS = 2, 3000
+_SHARES = np.linspace(0.2, 1, 17)  # of the extremes, at which a range may end
+_BUCKETS = 1024
+
+
+class Range(NamedTuple):
+    """An activation is (code − zero) × step × its channel's scale, with codes from 0 to 255."""
+
+    step: float
+    zero: int
+    scale: Array
+
+    def rounded(self, rows: Array) -> Array:
+        """Rows that are divided by the scales already, as their codes give them back."""
+        return np.asarray(np.clip(np.rint(rows / self.step), -self.zero, 255 - self.zero) * self.step)
+
+
+def best_range(seen: Statistics, scale: Array, is_symmetric: bool = False, floor: Array | None = None) -> Range:
+    """The one with the least squared error. Clipping a few values buys a finer step for all.
+
+    `floor` has, for each sampled element, the value under which it makes no difference.
+    """
+    sample, low = seen.sample(), float((seen.low / scale).min())
+    if floor is not None:
+        sample = np.maximum(sample, floor)
+        low = float((sample / scale).min())
+    sample /= scale
+    low, high = min(low, 0), max(float((seen.high / scale).max()), float(sample.max()), 1e-12)
+    if is_symmetric:
+        sample, low, high = abs(sample), 0, max(high, -low)
+    counts, edges = np.histogram(sample, _BUCKETS, (np.float64(low), np.float64(high)))
+    values, nonzero, steps = (edges[1:] + edges[:-1]) / 2, np.count_nonzero(sample), 127 if is_symmetric else 255
+    caution = _CLIPPING_WEIGHT * (1 + _FEW_POSITIONS / seen.rows)
+
+    def error(ends: tuple[float, float]) -> float:
+        rounding = nonzero * ((ends[1] - ends[0]) / steps) ** 2 / 12
+        return float(rounding + caution * counts @ np.square(values - np.clip(values, *ends)))
+
+    low, high = min(itertools.product(np.unique(low * _SHARES), high * _SHARES), key=error)
+    step = float(np.float32((high - low) / steps))
+    return Range(step, 128 if is_symmetric else round(-low / step), scale)
+
+
+def window_probe(site: Site) -> Probe:
+    """What the kernel meets. A grouped one is rounded without feedback, and so its channels are enough."""
+    geometry = conv_geometry(site.heads[0])
+    if geometry.group > 1 or max(geometry.kernel) == 1 or geometry.pads is None:
+        return Probe(site.x, 1)
+    return Probe(site.x, 1, Window(geometry.kernel, geometry.dilations, geometry.pads))
+
+
+def per_weight(projection: Projection, per_channel: Array) -> Array:
+    """One number for each input channel, spread like `matrix`."""
+    taps = projection.weight.size // (projection.filters * projection.channels)
+    by_group = np.tile(per_channel.reshape(projection.groups, -1).T, (taps, 1))
+    return by_group if projection.groups == 1 else by_group.repeat(projection.filters // projection.groups, 1)
+
+
+def round_kernel(projection: Projection, seen: Statistics, x: Range, grid: Grid) -> Layer:
+    """The constants of a convolution that reads activations in this range. The codes have the kernel's shape.
+
+    `seen` is what its `window_probe` saw.
+    """
+    exact, gains = matrix(projection), per_weight(projection, x.scale)
+    sample = seen.sample()
+    sample /= np.tile(x.scale, seen.width // len(x.scale))
+    means = sample.mean(0), x.rounded(sample).mean(0)
+    is_whole = projection.groups == 1 and seen.width == len(exact)
+    mean, rounded_mean = (each[:, None] if is_whole else per_weight(projection, each) for each in means)
+    codes, steps, drift = weights.round_weights(
+        exact, gains, rounded_mean, grid, weights.feedback(sample) if is_whole else ()
+    )
+    clipped = ((mean - rounded_mean) * gains * exact).sum(0)
+    kernel = codes.reshape(-1, projection.channels, projection.filters).transpose(2, 1, 0)
+    return Layer(kernel.reshape(projection.weight.shape).copy(), steps[0], bias(projection) + drift + clipped)

@@ -1,0 +1,88 @@
+"""Temporary edits of a model, which let one session of the runtime tell about all of its sites."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from onnx import TensorProto, helper
+
+from onnxopt.graph import ABSENT, Graph, Model, Value, save
+from onnxopt.precision.half.recast import tentatively
+from onnxopt.precision.quantization.forms import Form, Writer, sweep
+from onnxopt.precision.quantization.sites import Site
+from onnxopt.session import Workspace
+
+SWITCH = "onnxopt_site"
+
+
+@contextlib.contextmanager
+def saved(model: Model, workspace: Workspace) -> Iterator[Path]:
+    """The model as it is now. Its weights get a file of their own, which the runtime maps instead of parsing it."""
+    folder = workspace.new_folder()
+    try:
+        save(model, folder / "model.onnx", external_data=True)
+        yield folder / "model.onnx"
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def exposed(model: Model, values: Sequence[Value]) -> Iterator[list[str]]:
+    """Within the block, these values are the model's outputs, under the yielded names."""
+    main = model.graph
+    outputs, infos = list(main.outputs), main.output_infos
+    names = [f"onnxopt_probe{index}" for index in range(len(values))]
+    main.set_outputs(
+        values, [helper.make_tensor_value_info(n, v.dtype, None) for n, v in zip(names, values, strict=True)]
+    )
+    try:
+        yield names
+    finally:
+        main.set_outputs(outputs, infos)
+
+
+@contextlib.contextmanager
+def switched(model: Model, groups: Sequence[Mapping[Site, Form]]) -> Iterator[None]:
+    """Within the block, the input SWITCH says which one group of sites takes its forms."""
+    main, switch = model.graph, Value(SWITCH)
+    switch.info = helper.make_tensor_value_info(SWITCH, TensorProto.INT64, [])
+    forms = {site: form for group in groups for site, form in group.items()}
+    positions = {site: position for position, group in enumerate(groups) for site in group}
+    writer = Writer(main, model.opset, forms)
+    with tentatively(model):
+        for site, form in forms.items():
+            writer.root = site.heads[0]
+            narrow, wide = (Writer(Graph(main.journal), model.opset, forms, is_alone=True) for _ in range(2))
+            branches = {
+                "then_branch": _returning(narrow.graph, form.write(narrow), site),
+                "else_branch": _returning(wide.graph, _copied(wide, site), site),
+            }
+            is_chosen = writer.op("Equal", switch, writer.ints(positions[site]))
+            choice = writer.node("If", [is_chosen], len(site.results), branches)
+            writer.replacements.update(zip(site.results, choice.outputs, strict=True))
+        for old, new in writer.replacements.items():
+            main.replace(old, new)
+        sweep(model)
+        main.inputs.append(switch)
+        try:
+            yield
+        finally:
+            main.inputs.remove(switch)
+
+
+def _copied(writer: Writer, site: Site) -> list[Value]:
+    copies: dict[Value, Value] = {}
+    for node in site.nodes:
+        copies[node.output] = writer.like(node, *(copies.get(value, value) for value in node.inputs)).output
+    return [copies[result] for result in site.results]
+
+
+def _returning(branch: Graph, results: Sequence[Value], site: Site) -> Graph:
+    infos = [helper.make_tensor_value_info(f"result{slot}", site.x.dtype, None) for slot in range(len(results))]
+    branch.set_outputs([ABSENT] * len(results), infos)
+    for slot, value in enumerate(results):
+        branch.set_input(branch.sink, slot, value)
+    return branch

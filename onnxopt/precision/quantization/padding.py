@@ -1,0 +1,204 @@
+"""The activations whose padded rows may hold anything, because the model masks those rows out later.
+
+One step for a whole activation comes from its extremes. A NaN or a huge number in one padded row would spoil every
+real row, and the samples, which often have no padding, do not show it. Such rows come from:
+
+    an input that is masked later             whatever the caller left there: NaN, or a huge number
+    a Softmax of a row that is all -inf       NaN
+    0 / 0, where a sum or a norm is 0         NaN
+
+A huge number ends at a mask, a normalization or a bounded function. A NaN ends only at a Where.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxopt.analysis.attention import multiplies_activations
+from onnxopt.graph import Graph, Node, Value
+from onnxopt.graph.types import FLOATS
+from onnxopt.ops import Family, operator
+from onnxopt.precision.half.paths import exponent, is_normalization, moves, scalar, settled_values
+
+_BOUNDED = ("Cos", "Erf", "GRU", "HardSigmoid", "Log", "LSTM", "RNN", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh")
+_SELECTIONS = ("Compress", "Gather", "GatherElements", "GatherND", "Slice")
+_RECURRENT = ("GRU", "LSTM", "RNN")
+_LENGTHS = 4  # the slot of a recurrence's sequence lengths
+_MAKES_MASKS = ("Add", "Clip", "Max", "Min", "Mul", "Neg", "Sub", "Sum", "Where")
+
+
+def spoilable(graph: Graph) -> set[Value]:
+    """The values of a typed graph in which a row that the model discards may be NaN, infinite or huge."""
+    order = list(graph.walk())
+    rows = _Rows(order)
+    inputs = [value for value in graph.inputs if value.dtype in FLOATS and not value.const]
+    dropped = _upstream(order, rows.drops)
+    silenced = _upstream(order, lambda node: rows.drops(node) or rows.silences(node))
+
+    of_inputs = _downstream(order, inputs, lambda node: _mixes_rows(node) or rows.replaces(node)) & dropped
+    huge = _downstream(order, inputs, lambda node: _bounds(node) or rows.replaces(node) or rows.scales(node)) & silenced
+    poles = [node for node in order if rows.may_give_nan(node)]
+    # Masked keys alone leave a row empty only where its whole item is padding, which matters if the model drops it.
+    sources = [node.output for node in poles if node.output in dropped or rows.is_empty_by_padding(node)]
+    return of_inputs | huge | _downstream(order, sources, rows.replaces)
+
+
+def _floats(node: Node) -> list[Value]:
+    return [value for value in node.operands() if value.dtype in FLOATS and not value.const]
+
+
+def _downstream(order: Sequence[Node], sources: Iterable[Value], ends: Callable[[Node], bool]) -> set[Value]:
+    reached = set(sources)
+    for node in order if reached else ():
+        if not reached.isdisjoint(_floats(node)) and not ends(node):
+            reached.update(value for value in node.outputs if value.dtype in FLOATS)
+    return reached
+
+
+def _upstream(order: Sequence[Node], is_goal: Callable[[Node], bool]) -> set[Value]:
+    reached: set[Value] = set()
+    for node in reversed(order):
+        if is_goal(node) or not reached.isdisjoint(node.outputs):
+            reached.update(_floats(node))
+    return reached
+
+
+def _mixes_rows(node: Node) -> bool:
+    """Attention spreads a NaN of its own accord, so the caller cannot have left one in its keys or values."""
+    return "Attention" in node.op or (multiplies_activations(node) and node.op == "MatMul")
+
+
+def _bounds(node: Node) -> bool:
+    """Whether it brings a huge row back. Attention does, by a mask or by its Softmax."""
+    divides = (node.op == "Div" and not node.inputs[1].const) or (
+        node.op == "Mul" and any(_is_inverse(value) for value in node.inputs)
+    )
+    return node.op in _BOUNDED or is_normalization(node) or divides or _mixes_rows(node)
+
+
+def _is_inverse(value: Value) -> bool:
+    node = value.producer
+    return node is not None and ((exponent(node) or 0) < 0 or (node.op == "Div" and bool(node.inputs[0].const)))
+
+
+class _Rows:
+    """Tells the nodes that mask, and those that make a NaN of a masked row."""
+
+    def __init__(self, order: Sequence[Node]) -> None:
+        self._settled = settled_values(order)
+        self._learned: set[Value] = set()
+        """What has passed through weights. A mask has not."""
+        self._infinite: set[Value] = set()
+        """What may hold -inf from a mask."""
+        for node in order:
+            weighs = any(value.const and value.dtype in FLOATS and value.const.size > 1 for value in node.inputs)
+            is_layer = weighs and operator(node).family is Family.OTHER and (node.op == "Gather" or not moves(node))
+            if node.op not in ("Shape", "Size") and (is_layer or not self._learned.isdisjoint(node.operands())):
+                self._learned.update(node.outputs)
+            if (node.op == "Log" and self._is_mask(node.inputs[0])) or self._hands_on_infinity(node):
+                self._infinite.update(node.outputs)
+
+    def _hands_on_infinity(self, node: Node) -> bool:
+        if node.op == "ConstantOfShape":
+            return scalar(node.output) == -np.inf
+        if not (moves(node) or node.op in _MAKES_MASKS) or node.op == "Gather":
+            return False
+        constants = (value.const for value in node.inputs if value.const and value.dtype in FLOATS)
+        return not self._infinite.isdisjoint(node.inputs) or any(np.isinf(each.array()).any() for each in constants)
+
+    def _varies(self, value: Value) -> bool:
+        return bool(value) and not value.const and value not in self._settled
+
+    def _is_mask(self, value: Value) -> bool:
+        return self._varies(value) and value not in self._learned
+
+    def replaces(self, node: Node) -> bool:
+        """Whether it puts a constant in the place of masked rows, or of NaNs."""
+        if node.op != "Where" or len(_floats(node)) - len(self._settled.intersection(_floats(node))) > 1:
+            return False
+        test = node.inputs[0]
+        return bool(test.made_by("IsNaN")) or (self._is_mask(test) and not _leads_to_softmax(node))
+
+    def drops(self, node: Node) -> bool:
+        """Whether nothing at all of some rows reaches its result, where the inputs say which."""
+        if node.op in _SELECTIONS:
+            return any(map(self._is_mask, node.inputs[1:]))
+        if node.op in _RECURRENT:
+            return self._varies(node.input(_LENGTHS))
+        return node.op == "Where" and self._is_mask(node.inputs[0]) and not _leads_to_softmax(node)
+
+    def scales(self, node: Node) -> bool:
+        """Whether it multiplies by a mask: by integers or booleans, or by one number for each row."""
+        return node.op == "Mul" and any(self._is_mask(value) and _is_by_row(value) for value in node.inputs)
+
+    def silences(self, node: Node) -> bool:
+        """Whether it gives some rows a weight of 0, which hides any finite number."""
+        if node.op == "MatMul":
+            return self._is_mask(node.inputs[0]) and _is_by_row(node.inputs[0]) and self._varies(node.inputs[1])
+        if "Attention" in node.op:
+            return any(map(self._is_mask, node.inputs[3:]))
+        masks_scores = node.op in ("Add", "Sub", "Where") and _leads_to_softmax(node)
+        return self.scales(node) or (masks_scores and any(map(self._is_mask, node.inputs)))
+
+    def may_give_nan(self, node: Node) -> bool:
+        if node.op in ("LogSoftmax", "Softmax"):
+            return node.inputs[0] in self._infinite and any(map(self._is_mask, self._masks_of(node)))
+        if node.op == "Div":
+            return self._may_be_zero(node.inputs[1])
+        return (node.op == "Log" or (exponent(node) or 0) < 0) and self._may_be_zero(node.inputs[0])
+
+    def is_empty_by_padding(self, node: Node) -> bool:
+        """Whether ordinary padding is enough to give the NaN. For a Softmax, the mask must differ among the queries."""
+        if node.op not in ("LogSoftmax", "Softmax"):
+            return node.op != "Log"
+        return any(_differs_by_query(mask, self._settled) for mask in self._masks_of(node))
+
+    def _masks_of(self, softmax: Node) -> list[Value]:
+        """The conditions and the terms that meet its scores."""
+        reached = softmax.inputs[:1]
+        for value in reached:
+            if value in self._learned and value in self._infinite and value.producer:
+                operands = value.producer.inputs
+                reached += [each for each in operands if each not in reached and each.dtype != TensorProto.INT64]
+        return [value for value in reached if value not in self._learned]
+
+    def _may_be_zero(self, value: Value) -> bool:
+        """Whether it is a sum, a norm or a mask that nothing keeps away from 0."""
+        is_reduced = False
+        while self._varies(value) and (node := value.producer):
+            if node.op == "Mul" and any(map(self._is_mask, node.inputs)):
+                return True
+            is_reduced |= operator(node).family is Family.REDUCE
+            if not (moves(node) or operator(node).family is Family.REDUCE or node.op == "Sqrt"):
+                return is_reduced and node.op not in ("Add", "Clip", "Exp", "Max", "Sigmoid", "Softmax", "Softplus")
+            value = node.inputs[0]
+        return self._varies(value) and (is_reduced or value.dtype not in FLOATS)
+
+
+def _is_by_row(value: Value) -> bool:
+    while value.dtype in FLOATS and (node := value.producer) and (moves(node) or node.op == "Sub"):
+        if 1 in (value.type.shape or ())[1:]:
+            return True
+        value = next((operand for operand in node.inputs if not operand.const), node.inputs[0])
+    return value.dtype not in FLOATS or 1 in (value.type.shape or ())[1:]
+
+
+def _leads_to_softmax(node: Node) -> bool:
+    while (reader := node.output.sole_consumer) and (moves(reader) or reader.op in (*_MAKES_MASKS, "Div")):
+        node = reader
+    return reader is not None and reader.op in ("LogSoftmax", "Softmax")
+
+
+def _differs_by_query(mask: Value, settled: Collection[Value]) -> bool:
+    """Whether a mask has an axis of queries that is more than a copy."""
+    while (node := mask.made_by("Cast", "Expand", "Identity", "Not", "Reshape", "Tile")) and mask not in settled:
+        if node.op == "Reshape" and (node.inputs[0].type.shape or ())[-2:] != (mask.type.shape or ())[-2:]:
+            break
+        mask = node.inputs[0]
+    if (node := mask.made_by(*_MAKES_MASKS)) and mask not in settled:
+        return any(_differs_by_query(operand, settled) for operand in node.inputs)
+    shape = mask.type.shape
+    return shape is None or (len(shape) >= 2 and shape[-2] != 1)

@@ -1,0 +1,187 @@
+"""The forms of a site of products: each of a target's schemes, with the smoothing that suits it best."""
+
+from __future__ import annotations
+
+import abc
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxopt.graph import Array, Value
+from onnxopt.precision.quantization import weights
+from onnxopt.precision.quantization.forms import Form, Offer, Writer
+from onnxopt.precision.quantization.sites import Site, bias, matrix
+from onnxopt.precision.quantization.smoothing import Smoothing, affine_before, balance
+from onnxopt.precision.quantization.statistics import Statistics
+from onnxopt.precision.quantization.weights import Grid
+
+_STRENGTHS = (0, 0.25, 0.5, 0.75)
+_TRIED_FILTERS, _TRIED_ROWS = 128, 128
+_FEEDBACK_LEAVES = 0.5  # of the weights' squared error
+_PRICES = (60, 12, 2)
+"""Of time, in e-folds of the noise for all of the wide form's time. Each price picks one form from every grid."""
+
+
+class Size(NamedTuple):
+    rows: float
+    inputs: int
+    filters: int
+    """Of all the site's products."""
+
+    @property
+    def operations(self) -> float:
+        return 2 * self.rows * self.inputs * self.filters
+
+
+class Activations(NamedTuple):
+    """Some feeds' rows and each channel's extremes, after smoothing."""
+
+    rows: Array
+    low: Array
+    high: Array
+
+
+class Layer(NamedTuple):
+    """One product's constants."""
+
+    codes: Array
+    steps: Array
+    bias: Array
+
+
+class Scheme(abc.ABC):
+    """How a product is computed: the grid of its weights, what is done to its activations, and by which operators."""
+
+    name: str
+    grid: Grid
+    adds_bias = True
+    """Whether a product that has no bias may get one, for a shift of its input or the mean of its error."""
+
+    @abc.abstractmethod
+    def ns(self, size: Size, passes: int) -> float:
+        """The estimated time, with so many passes of smoothing."""
+
+    @abc.abstractmethod
+    def variance(self, x: Activations) -> Array | float:
+        """Of the error of a rounded activation, for each channel or for all."""
+
+    @abc.abstractmethod
+    def write(self, writer: Writer, x: Value, layers: Sequence[Layer], seen: Activations) -> Sequence[Value]:
+        """Each layer applied to x, which is smoothed already."""
+
+    def columns(self, writer: Writer, layer: Layer, indices: Value) -> Value | None:
+        """A layer's weights for a vector of filters, as [filters, inputs], if they can be read from what it stores."""
+        return None
+
+
+class _Recipe(NamedTuple):
+    scheme: Scheme
+    strength: float
+    is_shifted: bool
+    ns: float
+    noise: float
+
+
+class Products:
+    """A site with its statistics."""
+
+    def __init__(self, site: Site, seen: Statistics) -> None:
+        self.site, self.seen, self.affine = site, seen, affine_before(site)
+        self.size = Size(seen.rows, seen.width, sum(each.filters for each in site.projections))
+        stride = max(self.size.filters // _TRIED_FILTERS, 1)
+        matrices = [matrix(each) for each in site.projections]
+        self._some = np.concatenate([each[:, ::stride] for each in matrices], 1, dtype=np.float32)
+        self._rounded: dict[tuple[Grid, float, bool], list[Layer]] = {}
+        self._reach = np.max([np.maximum(each.max(1), -each.min(1)) for each in matrices], 0).astype(np.float32)
+
+    def smoothing(self, strength: float, is_shifted: bool, bins: slice = np.s_[:]) -> Smoothing:
+        shift = self.seen.mean * is_shifted
+        reach = np.maximum(self.seen.high[bins].max(0) - shift, shift - self.seen.low[bins].min(0))
+        return Smoothing(balance(reach, self._reach, strength), shift)
+
+    def folds(self, smoothing: Smoothing) -> bool:
+        return self.affine is not None and (self.affine.takes_shift or not smoothing.shift.any())
+
+    def layers(self, recipe: _Recipe) -> list[Layer]:
+        """They are rounded once for all the schemes that can share them."""
+        if (key := (recipe.scheme.grid, recipe.strength, recipe.is_shifted)) not in self._rounded:
+            self._rounded[key] = list(self._round(recipe.scheme, self.smoothing(recipe.strength, recipe.is_shifted)))
+        return self._rounded[key]
+
+    def _round(self, scheme: Scheme, smoothing: Smoothing) -> Iterator[Layer]:
+        shares = weights.feedback(smoothing.apply(self.seen.sample()), scheme.adds_bias)
+        mean = smoothing.apply(self.seen.mean)
+        for projection in self.site.projections:
+            exact = matrix(projection)
+            rounded = weights.round_weights(exact, smoothing.scale[:, None], mean[:, None], scheme.grid, shares)
+            shifted = smoothing.shift @ exact if smoothing.shift.any() else 0
+            drift = rounded.drift if projection.bias or scheme.adds_bias else 0
+            yield Layer(rounded.codes, rounded.steps, bias(projection) + shifted + drift)
+
+    def offer(self, schemes: Sequence[Scheme], wide_ns: float) -> Offer:
+        """The few forms that are worth their time."""
+        all_recipes = self._recipes(schemes) if np.isfinite(self._reach).all() else []
+        recipes = [recipe for recipe in all_recipes if recipe.ns < wide_ns]
+        best: dict[_Recipe, None] = {}
+        for bits, price in itertools.product({recipe.scheme.grid.bits for recipe in recipes}, _PRICES):
+            rivals = (recipe for recipe in recipes if recipe.scheme.grid.bits == bits)
+            best[min(rivals, key=lambda recipe: math.log(recipe.noise) + price * recipe.ns / wide_ns)] = None
+        forms = [_Product(self, recipe) for recipe in sorted(best, key=lambda recipe: -recipe.noise)]
+        return Offer(self.site, forms, wide_ns, self.size.operations)
+
+    def _recipes(self, schemes: Sequence[Scheme]) -> list[_Recipe]:
+        """Scales come from every other feed and errors from the rest, or quiet channels would look safe."""
+        sample, seen = self.seen.sample(), self.seen
+        left = _FEEDBACK_LEAVES if weights.has_feedback(len(sample)) else 1
+        spread, rows = sample.var(0), sample[:: max(len(sample) // _TRIED_ROWS, 1)]
+        others = np.s_[1::2] if len(seen.low) > 1 else np.s_[:]
+        recipes = []
+        for strength, is_shifted in itertools.product(_STRENGTHS, (False, True)):
+            smoothing = self.smoothing(strength, is_shifted, np.s_[::2])
+            x = Activations(*map(smoothing.apply, (rows, seen.low[others], seen.high[others])))
+            some = self._some * smoothing.scale[:, None]
+            lost = {grid: np.square(grid.residual(some)).sum(1) for grid in {scheme.grid for scheme in schemes}}
+            passes = 0 if self.folds(smoothing) else smoothing.passes
+            for scheme in (scheme for scheme in schemes if scheme.adds_bias or not is_shifted):
+                of_weights = left * (spread / smoothing.scale**2) @ lost[scheme.grid]
+                of_activations = (scheme.variance(x) * np.square(some).sum(1)).sum()
+                noise = float(of_weights + of_activations) + 1e-30
+                recipes.append(_Recipe(scheme, strength, is_shifted, scheme.ns(self.size, passes), noise))
+        return recipes
+
+
+class _Product(Form):
+    def __init__(self, products: Products, recipe: _Recipe) -> None:
+        self._products, self._recipe, self._scheme = products, recipe, recipe.scheme
+        self._smoothing = products.smoothing(recipe.strength, recipe.is_shifted)
+        self.name, self.ns, self.noise = recipe.scheme.name, recipe.ns, recipe.noise
+        self.bytes = products.size.inputs * products.size.filters * recipe.scheme.grid.bits // 8
+
+    def write(self, writer: Writer) -> Sequence[Value]:
+        site, seen = self._products.site, self._products.seen
+        extremes = Activations(*map(self._smoothing.apply, (seen.low[:0], seen.low, seen.high)))
+        results = self._scheme.write(writer, self._smoothed(writer), self._products.layers(self._recipe), extremes)
+        if site.is_pixel:
+            return [writer.op("Unsqueeze", result, axes=range(2, site.x.rank)) for result in results]
+        return results
+
+    def rows(self, writer: Writer, indices: Value) -> Value | None:
+        found = self._scheme.columns(writer, self._products.layers(self._recipe)[0], indices)
+        return found and writer.op("Mul", found, writer.floats(1 / self._smoothing.scale, self._products.site.x.dtype))
+
+    def _smoothed(self, writer: Writer) -> Value:
+        products, (scale, shift) = self._products, self._smoothing
+        x, dtype = products.site.x, products.site.x.dtype
+        if products.site.is_pixel:
+            x = writer.op("Flatten", x)
+        if products.affine and products.folds(self._smoothing) and self._smoothing.passes and not writer.is_alone:
+            root, writer.root = writer.root, products.affine.node
+            writer.replacements[products.affine.output] = products.affine.fold(writer, self._smoothing)
+            writer.root = root
+            return x
+        if shift.any():
+            x = writer.op("Sub", x, writer.floats(shift, dtype))
+        return writer.op("Mul", x, writer.floats(1 / scale, dtype)) if (scale != 1).any() else x

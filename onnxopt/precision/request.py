@@ -1,0 +1,91 @@
+"""The precision options of a command."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnxopt.analysis.blockers import label
+from onnxopt.arguments import by_pattern, unknown_name
+from onnxopt.errors import InputError
+from onnxopt.graph import Model
+from onnxopt.pipeline.plan import QUANTIZED
+from onnxopt.precision.half.formats import FORMATS
+from onnxopt.runtime.quality import Bounds, Quality, share_of
+from onnxopt.targets.target import Target
+
+_BOUNDS = {"fp16": Bounds(0.999, 0.99, 0.99), "bf16": Bounds(0.99, 0.95, 0.95)}
+
+
+@dataclass(frozen=True)
+class Request:
+    """Each field is the flag of that name. fp32 leaves a model as it is."""
+
+    precision: str = "fp32"
+    max_error: float | None = None
+    convert_io: bool = False
+    keep: Sequence[str] = ()
+    """The names of nodes that stay in fp32, where * stands for any text."""
+    bounds: Mapping[str, float] = field(default_factory=dict)
+    kinds: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.precision not in (known := ("fp32", *FORMATS, *QUANTIZED)):
+            raise InputError(f"There is no precision {self.precision!r}. Choose from {', '.join(known)}.")
+        if not self and (self.max_error is not None or self.convert_io):
+            raise InputError("--max-error and --convert-io need a --precision of fp16 or bf16. Add one.")
+        if not self and self.keep:
+            raise InputError("--keep needs a lower --precision. Add one.")
+        if (self.bounds or self.kinds) and not self:
+            raise InputError("--bound and --kind need a lower --precision. Add one.")
+        if self.convert_io and self.is_quantized:
+            raise InputError(f"The inputs and outputs cannot be {self.precision}. Leave out --convert-io.")
+        if self.max_error is not None and not 0 <= self.max_error < math.inf:
+            raise InputError(f"The greatest error is {self.max_error}. Give a finite number from 0 up.")
+        Bounds().with_given(self.bounds)
+
+    def __bool__(self) -> bool:
+        return self.precision != "fp32"
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.precision in QUANTIZED
+
+    @property
+    def least(self) -> Bounds:
+        """The bounds that hold. `max_error` takes the place of those that are not given."""
+        usual = _BOUNDS.get(self.precision, Bounds()) if self.max_error is None else Bounds(0, 0, 0)
+        return usual.with_given(self.bounds)
+
+    def used(self, output: Quality) -> float:
+        """The share of the allowed squared error that an output uses."""
+        if self.max_error is None:
+            return output.used(self.least)
+        share = share_of(output.error, self.max_error) ** 2
+        return max(share, output.used(self.least)) if self.bounds else share
+
+    def refuse_quantized(self) -> Request:
+        """For the commands that convert a model on the way, and take no samples."""
+        if self.is_quantized:
+            raise InputError(f"Run 'onnxopt optimize --precision {self.precision}' first, and give its result here.")
+        return self
+
+    def around(self, target: Target) -> Request:
+        """What is asked of the nodes that are not quantized."""
+        if not self.is_quantized:
+            return self
+        precision = target.quantizer().around
+        return (
+            Request() if precision == "fp32" else Request(precision, self.max_error, False, self.keep, {}, self.kinds)
+        )
+
+    def kept_in(self, model: Model) -> frozenset[str]:
+        """The labels of the nodes that `keep` names."""
+        if not self.keep:
+            return frozenset()
+        labels = [label(node) for node in model.graph.walk()]
+        named = by_pattern(dict.fromkeys([self.keep] if isinstance(self.keep, str) else self.keep), labels)
+        for name in named.keys() - {*labels}:
+            raise unknown_name("node", name, labels)
+        return frozenset(named)

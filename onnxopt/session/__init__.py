@@ -1,0 +1,244 @@
+"""What every command works with: one model, its feeds, a scratch folder and a child process for ONNX Runtime."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import os
+import tempfile
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxopt import data as feeds
+from onnxopt import graph
+from onnxopt.analysis.outputs import output_facts
+from onnxopt.analysis.shapes import Shapes as Types
+from onnxopt.analysis.sizes.space import size_space
+from onnxopt.analysis.summary import summarize
+from onnxopt.arguments import by_pattern, typical_of
+from onnxopt.data.axes import differing_axes, symbols_by_label, untied
+from onnxopt.data.files import Inputs, checked_feed, fitting, read_feeds
+from onnxopt.data.generator import Axes, InputGenerator
+from onnxopt.data.interface import input_specs
+from onnxopt.data.meaning import declared_space, with_meaning
+from onnxopt.errors import InputError
+from onnxopt.graph.dimensions import dimension_names
+from onnxopt.graph.output_facts import OutputFacts
+from onnxopt.runtime.isolation import Progress
+from onnxopt.runtime.recording import Recording, ort_child, record
+from onnxopt.runtime.runner import Feed
+from onnxopt.session.conflicts import mismatch
+from onnxopt.session.interface import Changes, fix_sizes
+from onnxopt.session.sources import ModelLike, source_of
+from onnxopt.sizing import Sizes, SizeSpace
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_MEMORY_BYTES = 2 << 30  # beside the weights, for runs at sizes of our own choosing
+_GIVEN_SAMPLES = 2
+StrPath = str | os.PathLike[str]
+Shapes = Mapping[str, Sequence[int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Feeding:
+    """How the user wants a model to be fed. Each field but the last is the flag of that name."""
+
+    inputs: Inputs = None
+    shapes: Shapes | None = None
+    min_shapes: Shapes | None = None
+    max_shapes: Shapes | None = None
+    dims: Mapping[str, int | Sequence[int]] | None = None
+    custom_op_libs: Sequence[StrPath] = ()
+    are_samples: bool = False
+    """Whether the inputs are for calibration, and so may be too many to hold. Only the first few are then `given`."""
+
+    @property
+    def libraries(self) -> tuple[Path, ...]:
+        return tuple(map(Path, self.custom_op_libs))
+
+
+class Workspace:
+    """The part of a session that needs no model. Leaving the context ends the child, and then removes the folder."""
+
+    def __init__(self, progress: Progress | None = None) -> None:
+        self.progress, self.started = progress, time.perf_counter()
+        self.warnings: list[str] = []
+        self.child = ort_child()
+        self._numbers = itertools.count()
+
+    def __enter__(self) -> Self:
+        self._scratch = tempfile.TemporaryDirectory(prefix="onnxopt-")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.child.close()
+        self._scratch.cleanup()
+
+    def new_folder(self) -> Path:
+        """An empty folder within the scratch folder."""
+        folder = Path(self._scratch.name, str(next(self._numbers)))
+        folder.mkdir()
+        return folder
+
+    def say(self, message: str) -> None:
+        if self.progress:
+            self.progress(message)
+
+    def record(self, model: Path, generator: InputGenerator) -> Recording:
+        recording: Recording = self.child.call(record, model, generator, progress=self.progress)
+        self.warn_once(recording.refused)
+        return recording
+
+    def warn_once(self, warnings: Iterable[str]) -> None:
+        self.warnings += [warning for warning in dict.fromkeys(warnings) if warning not in self.warnings]
+
+
+class Session(Workspace):
+    """A model with the changes to its interface made, and the given feeds as it now takes them."""
+
+    def __init__(
+        self, model: ModelLike, feeding: Feeding, changes: Changes | None = None, progress: Progress | None = None
+    ) -> None:
+        super().__init__(progress)
+        self.source, self.feeding = source_of(model), feeding
+        self.changes = replace(changes or Changes(), fix_shapes=False)
+        self._model: graph.Model | None = self.source.open()
+        self._declared = self.specs = input_specs(self._model)
+        self._spell_out_patterns()
+        if self.changes:
+            self.specs = input_specs(self.changes.apply(self._model))
+        self._unread = fitting(read_feeds(feeding.inputs, self._declared), self._fitted, self.warnings)
+        self.given: Sequence[Feed] = list(
+            itertools.islice(self._unread, _GIVEN_SAMPLES if feeding.are_samples else None)
+        )
+        self._untie_axes()
+        if changes and changes.fix_shapes and feeds.symbols_of(self.specs):
+            self._fix_shapes()
+        for library in feeding.libraries:
+            if not library.is_file():
+                raise InputError(f"The operator library {library} does not exist. Check the path.")
+
+    def _spell_out_patterns(self) -> None:
+        """Give each input that a wildcard names its own entry."""
+        names, asked = [spec.name for spec in self._declared], self.feeding
+        ends = [shapes and by_pattern(shapes, names) for shapes in (asked.min_shapes, asked.shapes, asked.max_shapes)]
+        self.feeding = replace(asked, min_shapes=ends[0], shapes=ends[1], max_shapes=ends[2])
+        self.changes = replace(self.changes, set_inputs=by_pattern(self.changes.set_inputs, names))
+
+    def _untie_axes(self) -> None:
+        """Let axes of one name have the different sizes that they are given, unless the graph needs them equal."""
+        asked, by_name = self.feeding, self.specs
+        ends = filter(None, (asked.min_shapes, asked.shapes, asked.max_shapes))
+        shapes = [self.changes.adapt_shapes(end, self._declared) for end in ends]
+        labels = differing_axes(by_name, [*shapes, *map(feeds.shapes_of, self.given)])
+        self.specs = untied(by_name, labels.union(asked.dims or ()))
+        for end in shapes:
+            problem = mismatch(self.model, by_name, end)
+            if problem and self.space.conflict(feeds.sizes_in(self.specs, end)):
+                raise InputError(f"{problem} Choose one size.")
+
+    def _fitted(self, feed: Feed) -> Feed:
+        adapted = self.changes.adapt_feed(feed, self._declared, self.specs, self.warnings)
+        return checked_feed(self.specs, adapted, self.warnings)
+
+    def all_feeds(self) -> Iterator[Feed]:
+        """The given ones, and then the samples that are still unread. Those can be had only once."""
+        return itertools.chain(self.given, self._unread)
+
+    def _fix_shapes(self) -> None:
+        if not (sizes := self.example_sizes()):
+            raise InputError("--fix-shapes has no sizes to write. Give them with --shape, --dim or --inputs.")
+        if not self.given:
+            sizes = {name: int(size) for name, size in self.space.derived(sizes).items()} | sizes
+        if conflict := "" if self.given else self.generator({}).conflict(sizes):
+            raise InputError(f"{conflict} Give other sizes.")
+        vars(self).pop("space", None)
+        fix_sizes(self.model.graph, sizes)
+        self.changes = replace(self.changes, fixed_sizes=sizes)
+        self.specs = untied(input_specs(self.model), feeds.symbols_of(self.specs))
+        self.feeding = replace(self.feeding, shapes=None, dims=None)
+        for feed in self.given:
+            feeds.check_shapes(self.specs, feed)
+
+    @property
+    def model(self) -> graph.Model:
+        """To be read, and not edited."""
+        if self._model is None:
+            self._model = self._opened()
+        return self._model
+
+    def _opened(self) -> graph.Model:
+        return self.changes.apply(self.source.open()) if self.changes else self.source.open()
+
+    def take_model(self) -> graph.Model:
+        """A copy to edit. The first is the one that is loaded already."""
+        model, self._model = self.model, None
+        return model
+
+    @functools.cached_property
+    def file(self) -> Path:
+        """The model as a runtime can load it."""
+        if self.source.path and not self.changes:
+            return self.source.path
+        graph.save(self.model, path := self.new_folder() / "original.onnx")
+        return path
+
+    def asked_sizes(self) -> dict[str, int]:
+        """What --shape and --dim say, in the commands that work at one size. Of a range, that is the middle one."""
+        shapes = self.changes.adapt_shapes(self.feeding.shapes or {}, self._declared)
+        dims = {name: typical_of(name, sizes) for name, sizes in (self.feeding.dims or {}).items()}
+        return feeds.resolve_sizes(self.specs, shapes, dims)
+
+    def example_sizes(self) -> dict[str, int]:
+        """Those, and for the rest the first feed's, as far as they do not follow from those."""
+        asked = self.asked_sizes()
+        sizes = feeds.sizes_of(self.specs, self.given[0]) if self.given else {}
+        if sizes and asked:
+            sizes = self.generator(asked).space_around(self.given[0]).near(sizes, asked)
+        return {**self.changes.fixed_sizes, **sizes, **asked}
+
+    def generator(self, sizes: Sizes) -> InputGenerator:
+        space = self.space
+        generator = InputGenerator(
+            with_meaning(self.specs, space), space, self.given, sizes, custom_op_libs=self.feeding.libraries
+        )
+        if not self.given and not sizes and space.roles:
+            generator = replace(generator, memory=_MEMORY_BYTES + 2 * summarize(self.model).weight_bytes)
+        return generator
+
+    def axes(self) -> Axes | None:
+        """What the graph asks of each axis by itself. None if no two axes share a name."""
+        names = dimension_names(self.model.graph)
+        if len(set(names.values())) == len(names):
+            return None
+        model = self._opened()
+        return Axes(size_space(model, Types(model, {label: label for label in names}).body), names)
+
+    @functools.cached_property
+    def space(self) -> SizeSpace:
+        """What the graph asks of the sizes. It types a copy, since types that a pipeline finds there would steer it."""
+        declared = declared_space(self.specs)
+        if not declared.roles:
+            return declared
+        model = self._opened()
+        found = size_space(model, Types(model, symbols_by_label(self.specs)).body)
+        return replace(found, roles={**declared.roles, **found.roles})  # types leave out the tensors of a sequence
+
+    @functools.cached_property
+    def output_facts(self) -> dict[str, OutputFacts]:
+        """What the original's graph tells of each output. Rewrites can hide that."""
+        Types(model := self._opened())
+        return output_facts(model)
+
+    def fed_with(self, given: Sequence[Feed]) -> Session:
+        """The same model in the same workspace, for a step that is to use these feeds and keep its own warnings."""
+        step = copy.copy(self)
+        step.feeding, step.given = Feeding(custom_op_libs=self.feeding.custom_op_libs), given
+        step.warnings, step.started, step._model = [], time.perf_counter(), None
+        return step

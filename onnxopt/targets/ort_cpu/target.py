@@ -1,0 +1,146 @@
+"""The passes, cost model and precisions of this target."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from onnx import helper
+
+from onnxopt.analysis import availability
+from onnxopt.analysis.cost import CostModel
+from onnxopt.graph import Builder, Value
+from onnxopt.passes.rules import Pass, Phase
+from onnxopt.targets.ort_cpu import (
+    cost,
+    few_rows,
+    filling,
+    halves,
+    products,
+    rectifiers,
+    reductions,
+    rotary,
+    unfusing,
+    unsigned,
+    upsampling,
+    winograd,
+)
+from onnxopt.targets.target import Target
+
+if TYPE_CHECKING:
+    from onnxopt.precision.quantization.forms import Quantizer
+
+
+class OrtCpu(Target):
+    name = "ort-cpu"
+    cost_model = CostModel(cpu=cost.Pricer)
+    runtimes = (availability.cpu_provider,)
+    precisions = ("fp32", "fp16", "int8", "int4")
+    passes_after_quantizing = ("winograd", "linear-as-conv", "fill-blocks", "upsampled-conv")
+    plans_for_host = True
+    backends = ("ort-cpu",)
+    passes_ahead = (
+        Pass(
+            "widen-halves",
+            (halves.in_single_precision,),
+            summary="Write an fp16 model's arithmetic in fp32, so that the runtime fuses it",
+            phase=Phase.RETYPE,
+            optional=True,
+        ),
+        Pass(
+            "unsigned-activations",
+            (unsigned.as_unsigned,),
+            summary="Quantize activations to uint8, which the integer kernels take",
+            phase=Phase.RETYPE,
+            optional=True,
+        ),
+        Pass(
+            "unfuse",
+            (unfusing.by_definition,),
+            summary="Spell out a fused operator whose kernel is slower than its parts",
+            phase=Phase.SPECIALIZE,
+            cost_guarded=True,
+            optional=True,
+        ),
+        Pass(
+            "upsampled-conv",
+            (upsampling.before_enlarging,),
+            summary="Convolve an image before it is enlarged",
+            phase=Phase.SPECIALIZE,
+            cost_guarded=True,
+            optional=True,
+        ),
+        Pass(
+            "winograd",
+            (winograd.winograd,),
+            summary="Compute wide convolutions with fewer multiplications",
+            phase=Phase.SPECIALIZE,
+            cost_guarded=True,
+            optional=True,
+        ),
+    )
+    passes = (
+        Pass(
+            "rotary",
+            (rotary.as_rotary_embedding,),
+            summary="Spell a rotary position embedding as opset 23's operator",
+            phase=Phase.ROLL_UP,
+            cost_guarded=True,
+            optional=True,
+        ),
+        Pass(
+            "linear-as-conv",
+            (few_rows.conv_for_few_rows, products.linear_as_conv),
+            summary="Spell MatMuls with constant weights as 1×1 Convs",
+            phase=Phase.SPECIALIZE,
+            cost_guarded=True,
+            optional=True,
+        ),
+        Pass(
+            "fill-blocks",
+            (filling.pad_channels, filling.interleave_columns),
+            summary="Fill the channel blocks of the convolution kernels",
+            phase=Phase.SPECIALIZE,
+            cost_guarded=True,
+            optional=True,
+        ),
+        Pass(
+            "prelu",
+            (rectifiers.in_parts,),
+            summary="Spell PRelu with vectorized operators",
+            phase=Phase.SPECIALIZE,
+            cost_guarded=True,
+            optional=True,
+        ),
+        Pass(
+            "class-softmax",
+            (reductions.softmax_in_parts,),
+            summary="Spell out a Softmax over a few channels",
+            phase=Phase.LOWER,
+        ),
+        Pass(
+            "row-reductions",
+            (reductions.on_last_axes,),
+            summary="Transpose so that a normalization or reduction works along rows",
+            phase=Phase.SPECIALIZE,
+            cost_guarded=True,
+            optional=True,
+        ),
+    )
+
+    @staticmethod
+    def quantizer() -> type[Quantizer]:
+        from onnxopt.targets.ort_cpu.quantized import CpuQuantizer
+
+        return CpuQuantizer
+
+    def mean(self, b: Builder, x: Value, axes: Sequence[int]) -> Value:
+        """Across rows, a product is ten times as fast as a reduction."""
+        if list(axes) == [-2] and isinstance(count := x.shape[-2], int) and count > 1:
+            weights = np.full((1, count), 1 / count, helper.tensor_dtype_to_np_dtype(x.dtype))
+            return b.op("MatMul", b.constant(weights), x)
+        return super().mean(b, x, axes)
+
+
+TARGET = OrtCpu

@@ -1,0 +1,75 @@
+"""The passes, cost model and precisions of this target."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from onnxopt.analysis import availability
+from onnxopt.analysis.cost import CostModel
+from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.graph import Value
+from onnxopt.passes.rules import Pass, Phase
+from onnxopt.targets.target import Target
+from onnxopt.targets.tensorrt import cost, heads, legalize, sequence_first
+
+if TYPE_CHECKING:
+    from onnxopt.precision.quantization.forms import Quantizer
+
+
+class TensorRt(Target):
+    name = "tensorrt"
+    cost_model = CostModel(gpu=cost.Pricer)
+    runtimes = (availability.cpu_provider, availability.tensorrt)  # every model is verified on the CPU
+    nests_recurrences = False
+    broadcasts_in_attention = False
+    precisions = ("fp32", "fp16", "bf16", "int8", "fp8", "int4")
+    backends = ("tensorrt",)
+    builds_engines = True
+    corrective_passes = ("trt-vectors", "trt-int8", "trt-quantized")
+    passes = (
+        *legalize.PASSES,
+        Pass(
+            "pad-heads",
+            (heads.pad_heads,),
+            summary="Pad attention heads to a multiple of 8 in the weights, not in copies",
+            phase=Phase.FOLD,
+            cost_guarded=True,
+            optional=True,
+        ),
+        Pass(
+            "pair-queries",
+            (heads.pair_queries,),
+            summary="Give an attention of one head a second, so that TensorRT fuses it",
+            phase=Phase.FOLD,
+            cost_guarded=True,
+            optional=True,
+        ),
+        Pass(
+            "split-heads",
+            (heads.transpose_before_split,),
+            summary="Transpose a merged projection before its Split, so that one copy makes all heads",
+            phase=Phase.MERGE,
+            cost_guarded=True,
+            optional=True,
+        ),
+        Pass(
+            "sequence-first",
+            (sequence_first.sequence_first,),
+            summary="Order a batch's tokens as the attention kernel reads them, through all blocks",
+            phase=Phase.FOLD,
+            cost_guarded=True,
+            optional=True,
+        ),
+    )
+
+    @staticmethod
+    def quantizer() -> type[Quantizer]:
+        from onnxopt.targets.tensorrt.quantized import TensorRtQuantizer
+
+        return TensorRtQuantizer
+
+    def merges_rows(self, x: Value, sizes: ExampleSizes) -> bool:
+        return cost.epilogue(x, sizes) is not cost.Place.EPILOGUE
+
+
+TARGET = TensorRt

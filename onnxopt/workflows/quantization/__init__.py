@@ -1,1 +1,0 @@
-"""Eight and four bits: calibration, the choice of forms, and the error on feeds that were held back."""
