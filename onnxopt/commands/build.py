@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxopt import data as feeds
-from onnxopt import precision as mixed
 from onnxopt.analysis.attention import attention_nodes
 from onnxopt.analysis.blockers import PARTITION, Blocker, find_blockers, label
 from onnxopt.analysis.shapes import Shapes
@@ -19,6 +18,9 @@ from onnxopt.data.files import Inputs
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError
 from onnxopt.graph import Model, Node, load, save
+from onnxopt.precision.half import conversion as half
+from onnxopt.precision.half.conversion import Conversion
+from onnxopt.precision.request import Request
 from onnxopt.runtime.isolation import ChildHungError, Progress
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.tensorrt.builder import BuildError
@@ -48,7 +50,7 @@ class BuildResult:
     compute_capability: int | None = None
     seconds: float | None = None
     cached: bool = False
-    precision: mixed.Conversion | None = None
+    precision: Conversion | None = None
     kernels: int | None = None
     copies: int | None = None
     activation_bytes: int | None = None
@@ -205,7 +207,7 @@ def build(
     the folder `save`.
     """
     request, options = (
-        mixed.Request(precision, max_error, convert_io).refuse_quantized(),
+        Request(precision, max_error, convert_io).refuse_quantized(),
         engine_options or EngineOptions(),
     )
     feeding = Feeding(inputs=inputs, shapes=shapes, min_shapes=min_shapes, max_shapes=max_shapes, dims=dims)
@@ -217,7 +219,7 @@ def _build(
     session: Session,
     output: Path | None,
     further_dims: Sequence[Mapping[str, int | Sequence[int]]],
-    request: mixed.Request,
+    request: Request,
     options: EngineOptions,
     failures: StrPath | None,
 ) -> BuildResult:
@@ -237,7 +239,7 @@ def _build(
     conflict = next(filter(None, (conflict_in(profile, generator) for profile in profiles)), "")
     if request:
         model, path = session.take_model(), session.new_folder() / "converted.onnx"
-        conversion = mixed.convert(model, request, generator, session)
+        conversion = half.convert(model, request, generator, session)
         save(model, path)
     else:
         conversion, path = None, session.file

@@ -11,7 +11,7 @@ from onnxopt.optimizer.job import Job
 from onnxopt.optimizer.options import Optimization, Tuner, Verifying
 from onnxopt.optimizer.results import OptimizeResult, PassReport
 from onnxopt.pipeline import Plan
-from onnxopt.precision import Request
+from onnxopt.precision.request import Request
 from onnxopt.runtime.comparison import Tolerance
 from onnxopt.runtime.isolation import Progress
 from onnxopt.session import Feeding, Session, StrPath

@@ -10,7 +10,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from onnxopt import graph, pipeline, precision
+from onnxopt import graph, pipeline
 from onnxopt.analysis.blockers import Blocker, find_blockers
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.analysis.summary import summarize
@@ -31,8 +31,10 @@ from onnxopt.optimizer.verification import MismatchError, PassError, Verificatio
 from onnxopt.optimizer.verification.branches import has_branches
 from onnxopt.pipeline import Outcome, Plan
 from onnxopt.pipeline.catalog import PASSES
+from onnxopt.precision.half import conversion as half
 from onnxopt.precision.half.copies import Converter
 from onnxopt.precision.quantization.results import AbandonedError
+from onnxopt.precision.request import Request
 from onnxopt.runtime import ort
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recording
@@ -114,7 +116,7 @@ class Job:
             in_fp32 = functools.partial(self._rewrite, exact, None, None)
             conversion, gain = quantized.lower(attempt.model, attempt.outcome, exact, in_fp32)
         elif options.precision:
-            conversion = precision.convert(attempt.model, options.precision, self._generator, session, plan.kept)
+            conversion = half.convert(attempt.model, options.precision, self._generator, session, plan.kept)
         if options.precision:
             self._save_lowered(attempt, plan, output)
         if tuning and options.precision and "ort-cpu" in plan.destination.backends:
@@ -220,7 +222,7 @@ class Job:
         session = self._session
         if self._options.precision.convert_io:
             return Gain(why_not_measured="the result takes other inputs than the original")
-        gauge = CpuGauge(session, self._generator, Converter(session, precision.Request(), self._generator, ()))
+        gauge = CpuGauge(session, self._generator, Converter(session, Request(), self._generator, ()))
         file = session.new_folder() / "final.onnx"
         graph.save(model, file)
         try:

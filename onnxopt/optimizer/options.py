@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxopt.pipeline import Plan
-from onnxopt.precision import Request
+from onnxopt.precision.request import Request
 from onnxopt.runtime.comparison import Tolerance
 
 

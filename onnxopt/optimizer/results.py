@@ -13,7 +13,7 @@ from onnxopt.optimizer.measuring.results import Gain
 from onnxopt.optimizer.recovery import DroppedPass
 from onnxopt.optimizer.tuning.search import Tuning
 from onnxopt.optimizer.verification import Verification
-from onnxopt.precision import Conversion
+from onnxopt.precision.half.conversion import Conversion
 from onnxopt.precision.quantization.results import Quantization
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from onnxopt.report.text import plain, plural
 
 if TYPE_CHECKING:
-    from onnxopt.precision import Conversion, Kept
+    from onnxopt.precision.half.conversion import Conversion, Kept
 
 _NAMED = 8
 

@@ -23,7 +23,7 @@ from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.optimizer.job import Job
 from onnxopt.optimizer.options import Optimization
 from onnxopt.pipeline import Plan
-from onnxopt.precision import Request
+from onnxopt.precision.request import Request
 from onnxopt.runtime import chain
 from onnxopt.runtime.comparison import Precision, Tolerance, coarsest
 from onnxopt.runtime.environment import environment

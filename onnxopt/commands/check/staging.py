@@ -8,7 +8,7 @@ from onnxopt.optimizer.job import Job
 from onnxopt.optimizer.options import Optimization, Tuner, Verifying
 from onnxopt.optimizer.results import OptimizeResult
 from onnxopt.pipeline import Plan
-from onnxopt.precision import Request
+from onnxopt.precision.request import Request
 from onnxopt.runtime.isolation import Progress
 from onnxopt.session import Feeding, Session
 from onnxopt.session.interface import Changes

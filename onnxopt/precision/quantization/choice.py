@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from onnxopt.graph import Array
-from onnxopt.precision import Request
 from onnxopt.precision.half.recast import tentatively
 from onnxopt.precision.quantization import instruments, runs
 from onnxopt.precision.quantization.forms import Border, Form, Offer, Quantizer
 from onnxopt.precision.quantization.runs import Exam
 from onnxopt.precision.quantization.samples import spread
 from onnxopt.precision.quantization.sites import Site
+from onnxopt.precision.request import Request
 from onnxopt.precision.search import Levels, Move, Problem
 from onnxopt.runtime.isolation import progress_bar
 from onnxopt.runtime.quality import Quality

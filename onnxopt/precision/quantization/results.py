@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnxopt.precision import Kept
+from onnxopt.precision.half.conversion import Kept
 from onnxopt.precision.half.rounding import Unmeasured
 from onnxopt.runtime.quality import Bounds, Quality
 

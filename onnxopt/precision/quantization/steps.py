@@ -8,12 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from onnxopt import precision
 from onnxopt.analysis.blockers import label
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.errors import InputError
 from onnxopt.graph import Model, Node
-from onnxopt.precision import Kept, Request
+from onnxopt.precision.half.conversion import NAMED, NEEDED, Kept
 from onnxopt.precision.half.rounding import IGNORED, RANDOM, Unmeasured
 from onnxopt.precision.quantization import instruments, runs
 from onnxopt.precision.quantization.choice import Choice, Exams, used
@@ -22,6 +21,7 @@ from onnxopt.precision.quantization.results import AbandonedError, Quantization
 from onnxopt.precision.quantization.runs import Exam, Watch
 from onnxopt.precision.quantization.samples import ENOUGH, Samples, spread
 from onnxopt.precision.quantization.sites import Site, stored
+from onnxopt.precision.request import Request
 from onnxopt.precision.search import fastest, search
 from onnxopt.runtime.quality import resolve_kinds, with_measures
 from onnxopt.runtime.runner import RunError
@@ -167,7 +167,7 @@ def _wide(
         (quantizer.sites, "its activations were empty or not finite"),
         (quantizer.shared, "many nodes share its weights"),
         ([offer.site for offer in offers], "fewer bits would not pay there"),
-        (paying, precision.NEEDED),
+        (paying, NEEDED),
         (chosen, None),
     ):
         reasons |= {node: reason for site in sites for node in site.heads}
@@ -181,7 +181,7 @@ def _why_no_site(node: Node, quantizer: Quantizer) -> str | None:
     if node.op not in ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN") or not stored(node.inputs[1]):
         return None
     if node in quantizer.kept:
-        return precision.NAMED
+        return NAMED
     if node.graph.owner:
         return "it is inside a branch or a loop"
     if node.output.dtype != quantizer.dtype:
