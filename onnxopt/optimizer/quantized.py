@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from onnxopt import graph, pipeline, precision
+from onnxopt import graph, pipeline
 from onnxopt.analysis.summary import Summary
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError, OnnxoptError
@@ -14,11 +14,14 @@ from onnxopt.optimizer.measuring.gauges import CpuGauge
 from onnxopt.optimizer.measuring.results import Gain
 from onnxopt.optimizer.options import Optimization
 from onnxopt.pipeline import Outcome, Plan
+from onnxopt.precision.half import conversion as half
+from onnxopt.precision.half.conversion import Conversion
 from onnxopt.precision.half.copies import Converter
 from onnxopt.precision.quantization import instruments
 from onnxopt.precision.quantization.choice import Exams
 from onnxopt.precision.quantization.results import Quantization
 from onnxopt.precision.quantization.steps import Quantizing
+from onnxopt.precision.request import Request
 from onnxopt.runtime import ort
 from onnxopt.session import Session
 
@@ -47,16 +50,12 @@ class Quantized:
     def summary(self, before: Summary, after: Summary) -> Quantization:
         return replace(self.result, size=after.weight_bytes / max(before.weight_bytes, 1))
 
-    def lower(
-        self, model: Model, outcome: Outcome, exact: Plan, in_fp32: Rewrite
-    ) -> tuple[precision.Conversion | None, Gain]:
+    def lower(self, model: Model, outcome: Outcome, exact: Plan, in_fp32: Rewrite) -> tuple[Conversion | None, Gain]:
         """Edit the model that the passes made, or raise AbandonedError. `in_fp32` carries out the `exact` plan."""
         session, steps = self._session, self._steps
         target = replace(exact.destination, precision=self._options.precision.precision)
         exams = steps.set_exams(model, target)
-        conversion = (
-            precision.convert(model, self.around, self._generator, session, exact.kept) if self.around else None
-        )
+        conversion = half.convert(model, self.around, self._generator, session, exact.kept) if self.around else None
         steps.quantize(model, exams, target)
         self._respell(model, outcome, exact, exams)
         is_timed = self._options.measures and target.plans_for_host
@@ -80,7 +79,7 @@ class Quantized:
 
     def _timed(self, model: Model, outcome: Outcome, in_fp32: Rewrite) -> Gain:
         session, steps = self._session, self._steps
-        gauge = CpuGauge(session, self._generator, Converter(session, precision.Request(), self._generator, ()))
+        gauge = CpuGauge(session, self._generator, Converter(session, Request(), self._generator, ()))
         if obstacle := gauge.obstacle(model, outcome):
             return Gain(why_not_measured=obstacle)
         session.say("Timing the result against fp32")

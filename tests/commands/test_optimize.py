@@ -11,13 +11,14 @@ import onnx_ir
 import pytest
 
 import onnxopt
-from onnxopt import pipeline, precision
+from onnxopt import pipeline
 from onnxopt.data.generator import InputGenerator
 from onnxopt.graph import Tensor, from_proto
 from onnxopt.optimizer import verification
 from onnxopt.optimizer.verification.nudge import nudge
 from onnxopt.passes.rules import Pass
 from onnxopt.pipeline.catalog import PASSES
+from onnxopt.precision.half import conversion as precision
 from onnxopt.runtime import recording
 from onnxopt.runtime.comparison import Tolerance
 from onnxopt.sizing import SizeSpace

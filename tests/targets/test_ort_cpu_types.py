@@ -47,7 +47,14 @@ def test_weights_that_could_saturate_become_unsigned_too():
     result, feed = rewritten(model), {"x": np.full((1, 16, 4, 4), 3.5, np.float32)}
     assert weight_types(result) == {TensorProto.UINT8}
     np.testing.assert_array_equal(session(result, fused=True).run(None, feed), session(model).run(None, feed))
-    assert weight_types(rewritten(model, rates=WITH_VNNI)) == {TensorProto.INT8}
+    assert weight_types(rewritten(model, rates=WITH_VNNI)) == {TensorProto.UINT8}
+
+
+def test_weights_stay_signed_for_vnni_only_in_a_model_that_needs_it_already():
+    other = PAIR.format(CONV.format(PAIR.format("Tanh(x)", 0.01, 0), "v"), 0.9, 0)
+    model = program(f"{RESIDUAL.replace('0.1,', '0.9,')}; {other}", w=EXTREME, v=-EXTREME)
+    assert weight_types(optimized(model, target="ort-cpu", rates=WITH_VNNI)) == {TensorProto.INT8}
+    assert TensorProto.UINT8 in weight_types(optimized(model, target="ort-cpu"))
 
 
 def saturating_kernels(model, folder):

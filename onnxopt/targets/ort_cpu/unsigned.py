@@ -5,7 +5,8 @@ convolution beside a skip connection misses its integer kernel, and runs in floa
 
 Without VNNI, the kernel for uint8 activations and int8 weights adds two products in 16 bits, and can saturate. The one
 for two unsigned operands is slower, and sums in 32 bits. So each product that the change may send to an integer kernel
-must have a right operand that is known to be small enough, or that becomes unsigned too.
+must have a right operand that is known to be small enough, or that becomes unsigned too. The exception is a
+model that saturates without VNNI as it is, and that is being optimized on a processor with VNNI.
 """
 
 from __future__ import annotations
@@ -27,8 +28,8 @@ _CROSSED = ("Cast", "Clip", "Dropout", "MaxPool", "Pad", "Relu", "Resize")
 _FOLDED = ("Add", "BatchNormalization", "Div", "Mul")
 """What it may fold into a product, if the other operands are constant."""
 _SATURATES = (
-    "Its integer kernels are planned for this processor, and can saturate on one without VNNI. "
-    "For those, add --processor avx2."
+    "This model's int8 weights can saturate on a processor without VNNI, and more of them will once it is optimized. "
+    "To run it on one, add --processor avx2."
 )
 
 
@@ -42,12 +43,12 @@ def as_unsigned(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it makes no int8 activation with one scale")
     if not _is_only_dequantized(quantized):
         return Refusal("the integers themselves are read")
-    if sum(len(pair.output.uses) for pair in quantized.consumers) < 2:
+    if _runs_unsigned(quantized):
         return Refusal("the runtime converts an activation with one reader itself")
     signed = [quantized]
     for codes in signed:
         for operand in _unsafe_operands(codes):
-            if not rw.target.processor.saturates:
+            if not rw.target.processor.saturates and _needs_vnni_already(rw):
                 rw.warn(_SATURATES)
             elif not _can_be_unsigned(operand, node):
                 return Refusal("a product beside it could saturate, and its weights cannot be made unsigned")
@@ -59,6 +60,38 @@ def as_unsigned(node: Node, rw: Rewriter) -> Rewrite:
         pairs = [pair for pair in codes.consumers if pair.op == "DequantizeLinear" and pair.graph is node.graph]
         replacements |= {pair.output: _dequantized(rw, pair, unsigned) for pair in pairs if pair.inputs[0] is codes}
     return replacements
+
+
+def _needs_vnni_already(rw: Rewriter) -> bool:
+    """Whether the runtime runs some product of the model, as it came, with a kernel that can saturate."""
+    known = rw.memo(_Saturation)
+    if known.is_possible is None:
+        known.is_possible = any(map(_may_saturate_as_it_is, rw.model.graph.walk()))
+    return known.is_possible
+
+
+class _Saturation:
+    is_possible: bool | None = None
+
+
+def _may_saturate_as_it_is(product: Node) -> bool:
+    if product.op not in _PRODUCTS:
+        return False
+    data, weights = (value.made_by("DequantizeLinear") for value in product.inputs[:2])
+    after = product.output.sole_consumer
+    if not (data and weights and after and after.op == "QuantizeLinear" and weights.inputs[0].const):
+        return False
+    if not (_runs_unsigned(data.inputs[0]) and _runs_unsigned(after.output)):
+        return False
+    return weights.inputs[0].dtype == TensorProto.INT8 and _can_saturate(weights, product)
+
+
+def _runs_unsigned(codes: Value) -> bool:
+    return codes.dtype == TensorProto.UINT8 or _reader_count(codes) < 2
+
+
+def _reader_count(codes: Value) -> int:
+    return sum(len(pair.output.uses) for pair in codes.consumers if pair.outputs)
 
 
 def _is_only_dequantized(codes: Value) -> bool:
