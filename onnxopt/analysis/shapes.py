@@ -85,6 +85,16 @@ def _same_sizes(a: Sequence[Type], b: Sequence[Type]) -> bool:
     return all(x == y or resolved(x) == resolved(y) for x, y in zip(a, b, strict=True))
 
 
+def _finds_more_equal(planned: Sequence[Type], inferred: Sequence[Type]) -> bool:
+    """Whether inference has one unknown for two sizes that the planned types tell apart."""
+    first: dict[Dim, Dim] = {}
+    for old, new in zip(planned, inferred, strict=True):
+        for old_size, size in zip(old.shape or (), new.shape or (), strict=False):
+            if not is_resolved(size) and first.setdefault(size, old_size) != old_size:
+                return True
+    return False
+
+
 class Shapes:
     """Sets `Value.type` throughout a model.
 
@@ -149,7 +159,7 @@ class Shapes:
             self._enter(graph, [], False)
             inferred = [value.type for value in values]
         loses_rank = any(a.shape is not None and b.shape is None for a, b in zip(planned, inferred, strict=True))
-        if loses_rank or _same_sizes(planned, inferred):
+        if loses_rank or (_same_sizes(planned, inferred) and not _finds_more_equal(planned, inferred)):
             return False
         for value in values:
             self._set(value, _UNTYPED)

@@ -484,6 +484,8 @@ def masked_assignment(d, x):
 def narrow_integers(d, _):
     require(d.opset >= 14)
     shape, dtype = d.dims(1, 2), np.dtype(d.choice(["uint8", "int16", "uint32"]))
+    # A uint32 that wraps around overflows fp16, and ONNX Runtime skips that rounding where it computes in fp32.
+    require(dtype != np.uint32 or d.dtype != np.float16)
     x = d.input(shape, dtype, low=0, high=256)
     y = d.op(d.choice(["Add", "Mul", "Sub"]), ops.shuffle(d, x), d.constant(200, dtype))
     return d.op("Cast", y, to=helper.np_dtype_to_tensor_dtype(d.dtype))

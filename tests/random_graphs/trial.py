@@ -22,6 +22,7 @@ from onnxopt.passes.rules import Phase, Rewriter
 from onnxopt.pipeline import Plan, run
 from onnxopt.pipeline.catalog import PASSES
 from onnxopt.runtime.ort import evaluate
+from onnxopt.sizing.constraints import name_of
 from onnxopt.targets import TARGETS
 from tests.random_graphs.cases import example_sizes, options
 from tests.random_graphs.draft import EXACT, RUNS
@@ -118,6 +119,14 @@ def time_of(model, plan):
     return rw.target.cost_model.objective(rw.ledger().total)[0]
 
 
+def at_fixed_sizes(model, trial):
+    """With the sizes that the plan leaves open as they are for this model. They depend on its largest tensor."""
+    rw = Rewriter(from_proto(model), evaluate, trial.plan.destination, trial.plan.sizes)
+    dims = (dim for value in rw.model.graph.inputs for dim in value.type.shape or () if name_of(dim))
+    sizes = {name_of(dim): rw.sizes.dim(dim) for dim in dims}
+    return replace(trial, plan=replace(trial.plan, sizes={**sizes, **trial.plan.sizes}))
+
+
 def structure(graph, outer=()):
     """What a graph computes and how, apart from the names and the order of its nodes and constants."""
     known = dict(outer) | {x.name: hash((len(outer) > 0, at)) for at, x in enumerate(graph.input)}
@@ -204,7 +213,8 @@ class Examination:
                 self.require_right(result, fused=True)
             self._right.add(content)
         if trial.is_default:
-            self.require_no_costlier(result, trial)
+            trial = at_fixed_sizes(self.case.model, trial)
+            self.require_no_costlier(result, trial, rewrites)
             if "trt-quantized" not in rewrites:  # it leaves float arithmetic, which only a second run may rearrange
                 self.require_stable(result, trial)
 
@@ -253,13 +263,20 @@ class Examination:
                 worst = max(worst, distance(self.expected[index][slot], outputs(model, [feed])[0][slot]))
         return worst
 
-    def require_no_costlier(self, result, trial):
-        """Than the original, or than its normal form, which is taken whatever the estimate."""
+    def require_no_costlier(self, result, trial, rewrites):
+        """Than the original, or than its normal form, which is taken whatever the estimate.
+
+        Quantizers turn into float arithmetic after the estimate has had its say, so it is judged without that step.
+        """
         before, after = (time_of(model, trial.plan) for model in (self.case.model, result))
         if after > before:
             normal, _ = optimize(self.case.model, Trial(replace(trial.plan, passes=NORMAL_FORMS)))
-            if after > time_of(normal, trial.plan):
+            if after <= time_of(normal, trial.plan):
+                return
+            if "trt-quantized" not in rewrites:
                 raise Fault("costlier", f"{after} for {before}")
+            quantized = replace(trial, plan=replace(trial.plan, skip=("trt-quantized",)))
+            self.require_no_costlier(optimize(self.case.model, quantized)[0], quantized, ())
 
     def require_stable(self, result, trial):
         again, rewrites = optimize(result, trial)

@@ -34,6 +34,8 @@ def layer_norm(node: Node) -> Description:
     norm, rank = Normalization.of(node), node.output.rank
     if norm is None:
         raise Blocked("the statistics are used as well")
+    if all(node.output.shape[axis] == 1 for axis in norm.axes):
+        raise Blocked("a normalization of single elements would not be recognized again")
     for value in filter(None, node.inputs[1:]):
         if any(own not in (1, dim) for own, dim in zip(value.shape[::-1], node.output.shape[::-1], strict=False)):
             raise Blocked("the scale is not known to fit the normalized axes")

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import onnxopt
-from tests.support import SIZES, check, nodes, ops, optimized, parse
+from tests.support import SIZES, check, nodes, ops, optimized, parse, session
 from tests.tensorrt_support import blockers, needs_rtx
 
 PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
@@ -171,3 +171,9 @@ def test_no_transpose_moves_below_a_quantizer_whose_result_leaves_the_model():
     model = parse("""g (float[4,2,4] x) => (int8[4,2,4] y) <float s = {0.1}, int8 z = {0}>
         { t = Transpose<perm=[2,1,0]>(x) y = QuantizeLinear(t, s, z) }""")
     assert [node.op_type for node in optimized(model, target="tensorrt").graph.node] == ["Transpose", "QuantizeLinear"]
+
+
+def test_a_quantizer_still_stops_a_nan():
+    result = optimized(model("N,4", pair("x", "y", "uint8", 3)), target="tensorrt")
+    assert not ops(result)["QuantizeLinear"]
+    assert np.isfinite(session(result).run(None, {"x": np.float32([[np.nan, 0, 1, 2]])})[0]).all()

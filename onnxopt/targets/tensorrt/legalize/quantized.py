@@ -157,6 +157,7 @@ def quantize_in_floats(node: Node, rw: Rewriter) -> Rewrite:
     x, scale = (_cast(rw, value, FLOAT) for value in node.inputs[:2])
     zero, trailing = node.input(2), _trailing(node)
     point = _along(rw, _centred(rw, zero), trailing) if zero else rw.scalar(0, FLOAT)
+    x = rw.op("Where", rw.op("IsNaN", x), rw.scalar(-np.inf, FLOAT), x)  # ONNX Runtime gives a NaN the least integer
     return _quantized(rw, x, _along(rw, scale, trailing), point, node.output.dtype)
 
 

@@ -30,11 +30,11 @@ def true_positions(rw: Rewriter, mask: Value) -> Value:
     zero = rw.op("Cast", rw.ints([0]), to=TensorProto.INT32)
     running = rw.op("CumSum", rw.op("Concat", zero, flags, axis=0), rw.ints(0))
     running = rw.op("Cast", running, to=TensorProto.INT64)
-    before, count = rw.op("Slice", running, starts=[0], ends=[-1], axes=[0]), rw.op("Gather", running, rw.ints(-1))
+    before, count = rw.op("Slice", running, starts=[0], ends=[-1], axes=[0]), rw.op("Gather", running, rw.ints([-1]))
     positions = count_up_to(rw, length(rw, mask, 0))
     among_the_false = rw.op("Add", count, rw.op("Sub", positions, before))
     ordered = rw.op("ScatterElements", positions, rw.op("Where", mask, before, among_the_false), positions)
-    return first_rows(rw, ordered, count)
+    return rw.op("Slice", ordered, starts=[0], ends=count, axes=[0])
 
 
 def coordinates(rw: Rewriter, positions: Value, x: Value) -> list[Value]:
@@ -60,7 +60,10 @@ def non_zero(node: Node, rw: Rewriter) -> Rewrite:
     if not x.rank:
         return Refusal("runtimes disagree on a scalar")
     mask = flattened(rw, rw.op("Cast", x, to=TensorProto.BOOL))
-    return stacked(rw, coordinates(rw, true_positions(rw, mask), x), axis=0)
+    indices = coordinates(rw, true_positions(rw, mask), x)
+    if x.rank == 1:
+        return stacked(rw, indices, axis=0)
+    return rw.op("Reshape", rw.op("Concat", *indices, axis=0), rw.ints([x.rank, -1]))
 
 
 @rule("Compress")
