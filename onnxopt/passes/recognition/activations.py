@@ -55,6 +55,8 @@ def recognize(node: Node, rw: Rewriter) -> Rewrite:
     argument = expand_operand(node.inputs[0])
     if len(found := variables(argument)) != 1 or node.output.dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16):
         return Refusal("its argument is no function of one float value")
+    if found[0].type.shape == ():
+        return Refusal("ONNX Runtime's fused activations fail on a scalar")
     if gate := _gate(node, x := found[0], argument):
         function, alpha, wanted = gate
         for result in _tail(node.output):

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.passes.programs import leaves
+from tests.support import feeds, session
 
 ERF = "Erf(Div(x, 1.4142135))"
 
@@ -31,3 +32,9 @@ def test_an_older_opset_gets_the_order_that_the_runtime_fuses():
     result = leaves("x[N,8]: Mul(Mul(Add(1.0, Erf(Mul(0.70710678, x))), 0.5), x)", opset=17)
     assert [node.op_type for node in result.graph.node] == ["Div", "Erf", "Add", "Mul", "Mul"]
     assert result.graph.node[3].input[0] == "x"
+
+
+def test_a_scalar_is_not_given_the_form_that_the_runtime_fuses():
+    text = "x[]: Mul(Add(Mul(Tanh(Mul(Add(x, Mul(Pow(x, 3.0), 0.044715)), 0.7978846)), 0.5), 0.5), x)"
+    result = leaves(text, opset=17, target="ort-cpu")
+    assert session(result, fused=True).run(None, next(feeds(result)))[0].shape == ()
