@@ -646,11 +646,11 @@ def resized_after_loop(d, _):
 STEPS = {
     ops.shuffle: 14, ops.any_operator: 14, sandwich: 14, channels_last: 1.5, affine: 1, scaled_projection: 5,
     padded_conv: 1, contractions: 5, pyramid: 1, chunked: 5, recut: 1, siblings: 2, recurrence: 1, lookup: 1,
-    attention: 1.2, activation: 1.5, layer_norm: 2, residual: 0.5, softmax: 1, rolled: 0.5, wide_conv: 1, branch: 1.5,
+    attention: 1.2, activation: 1.5, layer_norm: 2, residual: 0.5, softmax: 1, rolled: 0.5, wide_conv: 1.5, branch: 1.5,
     while_loop: 0.5, resized_after_loop: 0.3,
     loop: 1, shared_weights: 1, cross_attention: 0.6, masked_assignment: 0.4, call: 0.6, extremes.rescaled: 1.5,
     extremes.centered: 0.7, extremes.staircase: 0.5, narrow_integers: 0.2,
-    scaled_product: 0.6, repeat_and_read: 2, rotary: 1, product_chain: 0.6, reduced_twice: 0.4, masked_scores: 0.6,
+    scaled_product: 0.6, repeat_and_read: 2, rotary: 3, product_chain: 0.6, reduced_twice: 0.4, masked_scores: 0.6,
     dilated_pool: 0.8, reducing_scatter: 0.3, leading_slice: 0.2, quantized_product: 0.6, lacking_in_tensorrt: 0.3,
     fused: 0.3, quantized_residual: 0.6, enlarged_conv: 1, odd_channels: 0.3, classes_by_pixel: 0.3,
     selected_rows: 2,

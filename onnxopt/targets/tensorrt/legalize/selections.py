@@ -60,7 +60,9 @@ def non_zero(node: Node, rw: Rewriter) -> Rewrite:
     if not x.rank:
         return Refusal("runtimes disagree on a scalar")
     mask = flattened(rw, rw.op("Cast", x, to=TensorProto.BOOL))
-    indices = coordinates(rw, true_positions(rw, mask), x)
+    positions = true_positions(rw, mask)
+    positions.type = positions.type._replace(shape=node.output.shape[1:])  # the count that its readers know
+    indices = coordinates(rw, positions, x)
     if x.rank == 1:
         return stacked(rw, indices, axis=0)
     return rw.op("Reshape", rw.op("Concat", *indices, axis=0), rw.ints([x.rank, -1]))
