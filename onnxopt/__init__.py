@@ -10,7 +10,6 @@ TYPE_CHECKING = False  # importing `typing` takes a while, and the command line 
 if TYPE_CHECKING:
     from onnxopt.commands.bench import BenchResult as BenchResult
     from onnxopt.commands.bench import bench as bench
-    from onnxopt.commands.build import BuildResult as BuildResult
     from onnxopt.commands.build import build as build
     from onnxopt.commands.check import check as check
     from onnxopt.commands.check.results import CheckResult as CheckResult
@@ -26,14 +25,16 @@ if TYPE_CHECKING:
     from onnxopt.ops.custom import shape_function as shape_function
     from onnxopt.optimizer import OptimizeResult as OptimizeResult
     from onnxopt.optimizer import optimize as optimize
-    from onnxopt.runtime.tensorrt.options import EngineOptions as EngineOptions
+    from onnxopt.runtime.settings import EngineOptions as EngineOptions
+    from onnxopt.targets.tensorrt.build import BuildResult as BuildResult
 
 _EXPORTS = {
     "onnxopt.ops.custom": ("shape_function", "TensorType"),
     "onnxopt.commands.check": ("check", "CheckResult"),
-    "onnxopt.runtime.tensorrt.options": ("EngineOptions",),
+    "onnxopt.runtime.settings": ("EngineOptions",),
     "onnxopt.commands.bench": ("bench", "BenchResult"),
-    "onnxopt.commands.build": ("build", "BuildResult"),
+    "onnxopt.commands.build": ("build",),
+    "onnxopt.targets.tensorrt.build": ("BuildResult",),
     "onnxopt.commands.compare": ("compare", "CompareResult"),
     "onnxopt.commands.doctor": ("doctor", "DoctorResult"),
     "onnxopt.commands.inspect": ("inspect", "InspectResult"),

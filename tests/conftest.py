@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from onnxopt.runtime import ort
-from onnxopt.runtime.tensorrt.options import EngineOptions
-from onnxopt.runtime.tensorrt.trials import trials
+from onnxopt.runtime.settings import EngineOptions
+from onnxopt.targets.tensorrt.runtime.trials import trials
 from tests.tensorrt_support import RealBuilder
 
 OLD_RUNTIME_DEFECTS = {

@@ -13,11 +13,11 @@ from onnxopt.errors import InputError
 from onnxopt.optimizer.verification.engines import wrong_shapes
 from onnxopt.runtime.isolation import Child
 from onnxopt.runtime.runner import RunError
-from onnxopt.runtime.tensorrt import builder
-from onnxopt.runtime.tensorrt.edition import find_edition
-from onnxopt.runtime.tensorrt.engines import DEFAULT_CAPABILITY
-from onnxopt.runtime.tensorrt.options import EngineOptions
-from onnxopt.runtime.tensorrt.profiles import covering
+from onnxopt.runtime.settings import EngineOptions
+from onnxopt.targets.tensorrt.runtime import builder
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
+from onnxopt.targets.tensorrt.runtime.engines import DEFAULT_CAPABILITY
+from onnxopt.targets.tensorrt.runtime.profiles import covering
 from tests.random_graphs.cases import generate
 from tests.random_graphs.sandbox import Sandbox, run_original
 from tests.random_graphs.shrink import shrunk

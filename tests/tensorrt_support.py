@@ -5,13 +5,13 @@ import importlib.util
 import onnx
 import pytest
 
-from onnxopt.analysis.blockers import find_blockers
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto
 from onnxopt.runtime.gpu.driver import find_gpu
 from onnxopt.runtime.runner import RunError
-from onnxopt.runtime.tensorrt.kernels import read_layers
-from onnxopt.runtime.tensorrt.profiles import covering
+from onnxopt.targets.tensorrt.limits import find_blockers
+from onnxopt.targets.tensorrt.runtime.kernels import read_layers
+from onnxopt.targets.tensorrt.runtime.profiles import covering
 from tests.support import feeds, parse
 
 needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="the rtx extra is not installed")

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import onnxopt
-from onnxopt.commands.diagnosis.remedies import OPTIMIZE
+from onnxopt.commands.diagnosis import OPTIMIZE
 from tests.support import feeds, is_valid, session
 from tests.tensorrt_support import RANGE, blockers
 from tests.test_hazards import GROWTH_ALLOWED, all_feeds, assert_close, interface, optimized, read_case

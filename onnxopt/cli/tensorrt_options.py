@@ -13,7 +13,7 @@ from onnxopt.arguments import parse_dim, parse_shapes
 from onnxopt.cli import options
 from onnxopt.cli.console import Console
 from onnxopt.errors import InputError
-from onnxopt.runtime.tensorrt.options import HARDWARE_LEVELS, EngineOptions
+from onnxopt.runtime.settings import HARDWARE_LEVELS, EngineOptions
 
 TRTEXEC = {
     "shapes": "shape",

@@ -12,7 +12,6 @@ from typing import ClassVar
 import onnx.parser
 
 from onnxopt.arguments import unknown_name
-from onnxopt.commands.build import BuildResult, build_file
 from onnxopt.data.generator import HANG_SECONDS
 from onnxopt.errors import BackendUnavailableError
 from onnxopt.runtime import chain, loaders
@@ -20,13 +19,15 @@ from onnxopt.runtime.comparison import Precision
 from onnxopt.runtime.contest import Loader
 from onnxopt.runtime.gpu import driver, session
 from onnxopt.runtime.isolation import Child, Progress
-from onnxopt.runtime.loaders import Settings
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.runner import RunError
-from onnxopt.runtime.tensorrt.edition import require_gpu
-from onnxopt.runtime.tensorrt.loading import EngineFile
-from onnxopt.runtime.tensorrt.options import Profile
+from onnxopt.runtime.settings import Settings
 from onnxopt.runtime.timing import Schedule
+from onnxopt.targets.tensorrt.build import BuildResult, build_file
+from onnxopt.targets.tensorrt.runtime.edition import require_gpu
+from onnxopt.targets.tensorrt.runtime.loaders import chain_on_gpu, engine_on_gpu
+from onnxopt.targets.tensorrt.runtime.loading import EngineFile
+from onnxopt.targets.tensorrt.runtime.options import Profile
 
 GPU_WARM_UP_SECONDS = 0.2  # an idle GPU lowers its clocks
 _PROBE = '<ir_version: 8, opset_import: ["" : 17]> probe (float x) => (float y) { y = Neg (x) }'
@@ -124,7 +125,7 @@ class _TensorRt(Backend):
         settings = staging.settings
         if chain.is_chain(model):  # it brings its own engines
             kernels = sum(link.kernels or 0 for link in chain.read_manifest(model).pieces)
-            return Prepared(functools.partial(loaders.chain_on_gpu, model, settings), kernels=kernels or None)
+            return Prepared(functools.partial(chain_on_gpu, model, settings), kernels=kernels or None)
         engine = staging.folder / "model.engine" if staging.folder else None
         try:
             build = build_file(model, [staging.profile], settings.engine, engine, staging.progress)
@@ -134,7 +135,7 @@ class _TensorRt(Backend):
         return Prepared(loader, build.error, build, build.kernels)
 
     def saved(self, engine: EngineFile, settings: Settings) -> Prepared:
-        return Prepared(functools.partial(loaders.engine_on_gpu, engine, settings))
+        return Prepared(functools.partial(engine_on_gpu, engine, settings))
 
 
 ORT_CPU, ORT_CUDA, TENSORRT = _OrtCpu(), _OrtCuda(), _TensorRt()

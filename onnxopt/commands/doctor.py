@@ -23,8 +23,8 @@ from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import ort_child
 from onnxopt.runtime.runner import RunError
-from onnxopt.runtime.tensorrt import edition as editions
-from onnxopt.runtime.tensorrt.options import EngineOptions
+from onnxopt.runtime.settings import EngineOptions
+from onnxopt.targets.tensorrt.runtime import edition as editions
 
 _RUNTIMES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino", "onnxruntime-qnn")
 _ORT_FOR_CUDA = {12: "onnxruntime-gpu[cuda,cudnn]>=1.22,<1.27", 13: "onnxruntime-gpu[cuda,cudnn]>=1.28"}

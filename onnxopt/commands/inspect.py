@@ -8,7 +8,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnxopt import pipeline
-from onnxopt.analysis.blockers import Blocker, find_blockers, label
 from onnxopt.analysis.cost import Kind, work
 from onnxopt.analysis.groups import fusion_groups
 from onnxopt.analysis.shapes import Shapes, typed_with
@@ -16,19 +15,20 @@ from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.analysis.summary import summarize
 from onnxopt.analysis.views import views
 from onnxopt.commands.declarations import declared_inputs, declared_outputs, dtype_name
-from onnxopt.commands.diagnosis.remedies import legalize, with_remedies
+from onnxopt.commands.diagnosis import legalize, with_remedies
 from onnxopt.data.axes import symbols_by_label
 from onnxopt.data.files import Inputs
 from onnxopt.errors import BackendUnavailableError
-from onnxopt.graph import Model, Node, Value
+from onnxopt.graph import Model, Node, Value, label
 from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.runtime import ort
 from onnxopt.runtime.isolation import Progress
-from onnxopt.runtime.tensorrt.edition import find_edition
 from onnxopt.session import Feeding, Session
 from onnxopt.session.sources import ModelLike
 from onnxopt.sizing import Accepted
 from onnxopt.symbolic import is_resolved
+from onnxopt.targets.tensorrt.limits import Blocker, find_blockers
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
 
 
 @dataclass(frozen=True)

@@ -136,6 +136,23 @@ class Node:
         return f"{', '.join(map(repr, self.outputs))} = {self.op}({', '.join(map(repr, self.inputs))}){attrs}"
 
 
+def label(node: Node) -> str:
+    """What messages call a node: its name, or else that of its first named output."""
+    return node.name or next((value.name for value in node.outputs if value.name), node.op)
+
+
+def enclosing(node: Node) -> Iterator[Node]:
+    """The nodes whose subgraphs hold this one, innermost first."""
+    while node.graph.owner:
+        node = node.graph.owner
+        yield node
+
+
+def outermost(node: Node) -> Node:
+    """The node of the main graph that a node is, or is inside of."""
+    return [node, *enclosing(node)][-1]
+
+
 class Journal:
     """The edits that can still be taken back: (node, slot, old value), where ADDED and REMOVED are slots too."""
 

@@ -10,11 +10,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxopt.analysis.blockers import label
 from onnxopt.analysis.cost import Cost
 from onnxopt.arguments import unknown_name
 from onnxopt.errors import InputError
-from onnxopt.graph import Model
+from onnxopt.graph import Model, label
 from onnxopt.passes.engine import BulkStep, NodeLabel, Outcome, RefusalStep, RewriteStep, Step
 from onnxopt.passes.recognition import LOWER
 from onnxopt.pipeline.catalog import PASSES

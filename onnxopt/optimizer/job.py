@@ -11,7 +11,6 @@ from time import perf_counter
 from typing import TYPE_CHECKING
 
 from onnxopt import graph, pipeline
-from onnxopt.analysis.blockers import Blocker, find_blockers
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.analysis.summary import summarize
 from onnxopt.data import by_symbol
@@ -40,6 +39,7 @@ from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recording
 from onnxopt.session import Session
 from onnxopt.session.interface import declare_output_sizes
+from onnxopt.targets.tensorrt.limits import Blocker, find_blockers
 
 if TYPE_CHECKING:
     from onnxopt.optimizer.explanation import Question
@@ -238,8 +238,8 @@ class Job:
         generator = replace(self._generator, axes=session.axes())
         self._verifier = Verifier(session.child, session.file, generator, session.progress, branches)
         if plan.destination.builds_engines:
-            from onnxopt.commands.build import asked_ranges
             from onnxopt.optimizer.verification.engines import EngineVerifier
+            from onnxopt.targets.tensorrt.build import asked_ranges
 
             ranges = asked_ranges(session)
             self._verifier.engines = EngineVerifier.if_installed(

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from onnxopt.analysis.availability import Runtime
-from onnxopt.analysis.blockers import label
 from onnxopt.analysis.cost import CostModel
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.analysis.sizes import ExampleSizes
-from onnxopt.graph import Builder, Graph, Node, Value
+from onnxopt.graph import Builder, Graph, Node, Value, label
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnxopt.analysis.blockers import label
 from onnxopt.arguments import by_pattern, unknown_name
 from onnxopt.errors import InputError
-from onnxopt.graph import Model
+from onnxopt.graph import Model, label
 from onnxopt.pipeline.plan import QUANTIZED
 from onnxopt.precision.half.formats import FORMATS
 from onnxopt.runtime.quality import Bounds, Quality, share_of

@@ -11,11 +11,11 @@ from onnxopt.report.groups import grouped
 from onnxopt.report.text import byte_size, plain, plural, table
 
 if TYPE_CHECKING:
-    from onnxopt.analysis.blockers import Blocker
-    from onnxopt.commands.build import BuildResult
-    from onnxopt.commands.diagnosis.bisection import FailingSubgraph
-    from onnxopt.runtime.tensorrt.kernels import Kernel
-    from onnxopt.runtime.tensorrt.options import Span
+    from onnxopt.targets.tensorrt.bisection import FailingSubgraph
+    from onnxopt.targets.tensorrt.build import BuildResult
+    from onnxopt.targets.tensorrt.limits import Blocker
+    from onnxopt.targets.tensorrt.runtime.kernels import Kernel
+    from onnxopt.targets.tensorrt.runtime.options import Span
 
 _LARGEST = 10
 _NAMED = 3

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from onnxopt.analysis.blockers import Blocker
 from onnxopt.optimizer.verification import EngineCheck, Verification
 from onnxopt.report.groups import grouped
 from onnxopt.report.text import plain, plural, sizes
+from onnxopt.targets.tensorrt.limits import Blocker
 
 _NAMED = 10
 

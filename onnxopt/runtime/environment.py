@@ -2,33 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import platform
 import re
 from importlib import metadata
 from pathlib import Path
-
-from onnxopt.errors import BackendUnavailableError
-from onnxopt.runtime.gpu import driver
-from onnxopt.runtime.tensorrt.edition import find_edition
-
-
-def environment(device: int = 0) -> dict[str, str | int | None]:
-    gpu, tensorrt = driver.find_gpu(device), None
-    with contextlib.suppress(BackendUnavailableError):
-        tensorrt = str(find_edition(device))
-    cpu, runtime = cpu_and_runtime()
-    return {
-        "cpu": cpu,
-        "cores": os.cpu_count(),
-        "gpu": gpu.name if isinstance(gpu, driver.Gpu) else None,
-        "platform": platform.platform(),
-        "python": platform.python_version(),
-        "onnxopt": installed_version("onnxopt"),
-        "onnxruntime": runtime,
-        "tensorrt": tensorrt,
-    }
 
 
 def cpu_and_runtime() -> tuple[str, str | None]:

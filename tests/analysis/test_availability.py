@@ -9,6 +9,7 @@ import onnxopt
 from onnxopt.analysis import availability
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto
+from onnxopt.targets.tensorrt.limits.gaps import tensorrt
 from tests.support import parse, session
 from tests.tensorrt_support import needs_rtx, saved
 
@@ -132,5 +133,5 @@ def test_a_type_may_come_with_a_later_opset():
 @needs_rtx
 def test_tensorrt_refuses_what_the_table_says(tmp_path):
     model = parse("g (bfloat16[2] x) => (bfloat16[2] y) { y = HardSwish(x) }", 22)
-    assert gaps(model, availability.tensorrt) == {"TensorRT has no bf16 HardSwish"}
+    assert gaps(model, tensorrt) == {"TensorRT has no bf16 HardSwish"}
     assert "HardSwish" in onnxopt.build(saved(tmp_path, model)).error

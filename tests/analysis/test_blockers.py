@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from onnxopt.analysis.blockers.limits import CLASSIC_ONLY, UNSUPPORTED
+from onnxopt.targets.tensorrt.limits.limits import CLASSIC_ONLY, UNSUPPORTED
 from tests.tensorrt_support import ATTENTION, blockers
 
 

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from onnxopt.analysis.blockers import contrib, limits
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto
+from onnxopt.targets.tensorrt.limits import contrib, limits
 from tests.support import feeds, parse, session
 from tests.tensorrt_support import RANGE, blockers
 

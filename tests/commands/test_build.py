@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 import onnxopt
 from onnxopt.cli import main
-from onnxopt.runtime.tensorrt import edition, engines
+from onnxopt.targets.tensorrt.runtime import edition, engines
 from tests.support import parse
 from tests.tensorrt_support import ATTENTION, DENSE, needs_no_gpu, needs_rtx, saved
 

@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 import onnxopt
-from onnxopt.analysis.blockers import PARTITION
 from onnxopt.cli import main
-from onnxopt.commands.diagnosis import bisection
-from onnxopt.commands.diagnosis.remedies import OPTIMIZE
+from onnxopt.commands.diagnosis import OPTIMIZE
+from onnxopt.targets.tensorrt import bisection
+from onnxopt.targets.tensorrt.limits import PARTITION
 from tests.support import parse
 from tests.tensorrt_support import needs_rtx, saved
 

@@ -119,7 +119,7 @@ def test_partitioning_again_leaves_no_stale_piece(tmp_path):
 @pytest.mark.parametrize("is_named", [True, False], ids=["as the parser names it", "as bisection finds it"])
 def test_a_node_that_only_tensorrt_objects_to_is_cut_out(tmp_path, monkeypatch, is_named):
     if not is_named:
-        monkeypatch.setattr("onnxopt.commands.build._blamed", lambda *_: [])
+        monkeypatch.setattr("onnxopt.targets.tensorrt.build._blamed", lambda *_: [])
     model = "g (float16[4] x) => (float[4] y) { m = Celu(x) f = Cast<to=1>(m) y = Exp(f) }"
     result = onnxopt.partition(saved(tmp_path, model, opset=28), tmp_path / "out", min_size=2)
     assert [(blocker.node, blocker.op) for blocker in result.blockers] == [("m", "Celu")]

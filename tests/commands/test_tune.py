@@ -7,17 +7,17 @@ import pytest
 import onnxopt
 from onnxopt import graph, pipeline
 from onnxopt.commands.backends import ORT_CPU, TENSORRT, Prepared
-from onnxopt.commands.build import BuildResult
 from onnxopt.optimizer.tuning import judge
 from onnxopt.optimizer.tuning.choices import load_choices
 from onnxopt.optimizer.tuning.search import Change, search
 from onnxopt.passes.rules import Pass
 from onnxopt.pipeline.catalog import PASSES
 from onnxopt.runtime.contest import Entry as Timed
-from onnxopt.runtime.loaders import Settings
 from onnxopt.runtime.runner import Lap
+from onnxopt.runtime.settings import Settings
 from onnxopt.runtime.timing import summarize
 from onnxopt.session import Workspace
+from onnxopt.targets.tensorrt.build import BuildResult
 from tests.examples import AFFINE, MODELS, cli, parse, write
 from tests.passes.programs import program
 

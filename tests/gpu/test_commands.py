@@ -7,7 +7,8 @@ import pytest
 
 import onnxopt
 from onnxopt.report.bench import render
-from onnxopt.runtime.loaders import Settings, chain_on_gpu
+from onnxopt.runtime.settings import Settings
+from onnxopt.targets.tensorrt.runtime.loaders import chain_on_gpu
 from tests.examples import cli
 from tests.gpu.models import BRANCH, WASTEFUL
 from tests.gpu.simulation.cuda import NODE_SECONDS

@@ -8,8 +8,9 @@ import pytest
 from onnx import numpy_helper
 
 import onnxopt
-from onnxopt.runtime.loaders import Settings, chain_on_gpu
 from onnxopt.runtime.runner import RunError
+from onnxopt.runtime.settings import Settings
+from onnxopt.targets.tensorrt.runtime.loaders import chain_on_gpu
 from tests.support import parse
 from tests.tensorrt_support import saved
 

@@ -6,10 +6,11 @@ from ml_dtypes import bfloat16
 
 import onnxopt
 from onnxopt.runtime import loaders
-from onnxopt.runtime.loaders import Settings
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.runner import RunError
-from onnxopt.runtime.tensorrt.loading import EngineFile
+from onnxopt.runtime.settings import Settings
+from onnxopt.targets.tensorrt.runtime.loaders import engine_on_gpu
+from onnxopt.targets.tensorrt.runtime.loading import EngineFile
 from tests.examples import normal
 from tests.gpu.models import BRANCH, NON_ZERO
 from tests.gpu.simulation.cuda import NODE_SECONDS
@@ -24,7 +25,7 @@ def opened(folder, text, backend="tensorrt", sizes=None, **settings):
     if backend == "ort-cuda":
         return loaders.on_cuda(model, settings)
     onnxopt.build(model, folder / "engine", engine_options=EXACT, **sizes or {"dims": {"N": (0, 2, 8)}})
-    return loaders.engine_on_gpu(EngineFile(folder / "engine"), settings)
+    return engine_on_gpu(EngineFile(folder / "engine"), settings)
 
 
 def assert_computes(runner, folder, *feeds):

@@ -12,7 +12,6 @@ import numpy as np
 import onnx
 from onnx import helper, inliner, numpy_helper
 
-from onnxopt.analysis.blockers.limits import is_vector_times_batch
 from onnxopt.analysis.cost.ledger import Ledger
 from onnxopt.analysis.cost.processors import PROCESSORS
 from onnxopt.analysis.shapes import Shapes
@@ -24,6 +23,7 @@ from onnxopt.pipeline.catalog import PASSES
 from onnxopt.runtime.ort import evaluate
 from onnxopt.sizing.constraints import name_of
 from onnxopt.targets import TARGETS
+from onnxopt.targets.tensorrt.limits.limits import is_vector_times_batch
 from tests.random_graphs.cases import example_sizes, options
 from tests.random_graphs.draft import EXACT, RUNS
 from tests.support import session

@@ -13,7 +13,7 @@ from onnxopt import graph
 from onnxopt.arguments import SizeRange
 from onnxopt.commands.backends import BACKENDS, ORT_CUDA, TENSORRT, Backend, backend_named
 from onnxopt.commands.bench.cases import cases_of, sweep
-from onnxopt.commands.bench.results import BenchResult, BenchRow
+from onnxopt.commands.bench.results import BenchResult, BenchRow, environment
 from onnxopt.commands.bench.rows import Contender, Timekeeper, Venue
 from onnxopt.data.files import Inputs, load_feeds
 from onnxopt.data.generator import InputGenerator
@@ -26,15 +26,13 @@ from onnxopt.pipeline import Plan
 from onnxopt.precision.request import Request
 from onnxopt.runtime import chain
 from onnxopt.runtime.comparison import Precision, Tolerance, coarsest
-from onnxopt.runtime.environment import environment
 from onnxopt.runtime.isolation import Progress
-from onnxopt.runtime.loaders import Settings
 from onnxopt.runtime.runner import RunError
-from onnxopt.runtime.tensorrt import profiles
-from onnxopt.runtime.tensorrt.edition import find_edition
-from onnxopt.runtime.tensorrt.loading import EngineFile, EngineInterface, is_engine, read_interface
-from onnxopt.runtime.tensorrt.options import EngineOptions
+from onnxopt.runtime.settings import EngineOptions, Settings
 from onnxopt.session import Feeding, Session, StrPath, Workspace
+from onnxopt.targets.tensorrt.runtime import profiles
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
+from onnxopt.targets.tensorrt.runtime.loading import EngineFile, EngineInterface, is_engine, read_interface
 
 __all__ = ["BenchResult", "BenchRow", "bench"]
 

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
+import platform
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from onnxopt.errors import BackendUnavailableError
 from onnxopt.optimizer.results import OptimizeResult
 from onnxopt.runtime.comparison import Difference
+from onnxopt.runtime.environment import cpu_and_runtime, installed_version
+from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.timing import Latency, Speedup
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
 
 
 @dataclass(frozen=True)
@@ -55,3 +62,20 @@ class BenchResult:
     warnings: tuple[str, ...]
     optimization: OptimizeResult | None = field(default=None, repr=False)
     """How one model's optimized form was made."""
+
+
+def environment(device: int = 0) -> dict[str, str | int | None]:
+    gpu, tensorrt = driver.find_gpu(device), None
+    with contextlib.suppress(BackendUnavailableError):
+        tensorrt = str(find_edition(device))
+    cpu, runtime = cpu_and_runtime()
+    return {
+        "cpu": cpu,
+        "cores": os.cpu_count(),
+        "gpu": gpu.name if isinstance(gpu, driver.Gpu) else None,
+        "platform": platform.platform(),
+        "python": platform.python_version(),
+        "onnxopt": installed_version("onnxopt"),
+        "onnxruntime": runtime,
+        "tensorrt": tensorrt,
+    }

@@ -13,13 +13,13 @@ from onnxopt.commands.bench.results import BenchRow, Layer
 from onnxopt.errors import OnnxoptError
 from onnxopt.runtime.comparison import Precision, Tolerance, coarsest, compare_outputs, widened
 from onnxopt.runtime.contest import Entry, Loader, guarded_contest, layer_times
-from onnxopt.runtime.loaders import Settings
 from onnxopt.runtime.recording import Case
 from onnxopt.runtime.runner import Feed
-from onnxopt.runtime.tensorrt.loading import EngineFile
-from onnxopt.runtime.tensorrt.options import Profile
+from onnxopt.runtime.settings import Settings
 from onnxopt.runtime.timing import Schedule, speedup
 from onnxopt.session import Workspace
+from onnxopt.targets.tensorrt.runtime.loading import EngineFile
+from onnxopt.targets.tensorrt.runtime.options import Profile
 
 _MAX_LAYERS = 15
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from onnxopt.commands.bench import BenchResult, BenchRow, bench
+from onnxopt.commands.bench.results import environment
 from onnxopt.commands.check import config
 from onnxopt.commands.check.staging import optimize_entry, session_of
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
-from onnxopt.runtime.environment import environment
 from onnxopt.runtime.isolation import Progress
 
 _CONFIGURED = (

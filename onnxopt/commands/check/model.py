@@ -17,7 +17,6 @@ from onnxopt.analysis.cost.work import work
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.arguments import unknown_name
-from onnxopt.commands.build import BuildResult, build_file
 from onnxopt.commands.check import golden as goldens
 from onnxopt.commands.check import structure
 from onnxopt.commands.check.config import Entry
@@ -38,11 +37,12 @@ from onnxopt.runtime.isolation import notify
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.recording import record, replay
 from onnxopt.runtime.runner import Feed, RunError
-from onnxopt.runtime.tensorrt.edition import find_edition
-from onnxopt.runtime.tensorrt.engines import DEFAULT_CAPABILITY
-from onnxopt.runtime.tensorrt.options import EngineOptions
-from onnxopt.runtime.tensorrt.profiles import covering
+from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
+from onnxopt.targets.tensorrt.build import BuildResult, build_file
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
+from onnxopt.targets.tensorrt.runtime.engines import DEFAULT_CAPABILITY
+from onnxopt.targets.tensorrt.runtime.profiles import covering
 
 _TIMING_SECONDS = 2.0
 _MAX_BLOCKERS = 3

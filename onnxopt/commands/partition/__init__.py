@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxopt import data as feeds
-from onnxopt.analysis.blockers import Blocker, find_blockers, label, site_of
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.arguments import unknown_name
-from onnxopt.commands.build import ranges_of, unasked_sizes
 from onnxopt.commands.partition import bounds, pieces
 from onnxopt.commands.partition.cutter import Cutter
 from onnxopt.commands.partition.publish import publish
@@ -21,7 +19,7 @@ from onnxopt.data.files import Inputs
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.interface import precision_of
 from onnxopt.errors import InputError, OnnxoptError
-from onnxopt.graph import Model, load
+from onnxopt.graph import Model, label, load, outermost
 from onnxopt.graph.dimensions import sizes_by_symbol
 from onnxopt.graph.files import left_over
 from onnxopt.optimizer.job import Job
@@ -34,11 +32,14 @@ from onnxopt.runtime.comparison import Tolerance
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recording
 from onnxopt.runtime.runner import Feed, RunError
-from onnxopt.runtime.tensorrt import profiles
-from onnxopt.runtime.tensorrt.edition import find_edition
-from onnxopt.runtime.tensorrt.options import EngineOptions, Span
+from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Feeding, Session, StrPath
 from onnxopt.storage.files import atomic_write, relative_path
+from onnxopt.targets.tensorrt.build import ranges_of, unasked_sizes
+from onnxopt.targets.tensorrt.limits import Blocker, find_blockers
+from onnxopt.targets.tensorrt.runtime import profiles
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
+from onnxopt.targets.tensorrt.runtime.options import Span
 from onnxopt.targets.tensorrt.target import TensorRt
 
 MIN_SIZE = 5
@@ -80,7 +81,7 @@ def _excluded(model: Model, wanted: Sequence[str]) -> list[Blocker]:
                 "node or operator", name, dict.fromkeys(n for node in nodes for n in (node.op, label(node)))
             )
         found += [
-            Blocker(label(node), node.op, "It was excluded", "None is needed.", site_of(node)) for node in matches
+            Blocker(label(node), node.op, "It was excluded", "None is needed.", outermost(node)) for node in matches
         ]
     return found
 

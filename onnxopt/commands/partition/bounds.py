@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from onnxopt.graph import Graph, Node, Value
 from onnxopt.ops import axis_of
-from onnxopt.runtime.tensorrt.options import Profile, Span
 from onnxopt.symbolic import Atom, Dim, Expr, is_resolved, minimum, product
+from onnxopt.targets.tensorrt.runtime.options import Profile, Span
 
 HEADROOM = 4
 

@@ -7,22 +7,23 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxopt.analysis.blockers import PARTITION, Blocker, label, site_of
-from onnxopt.analysis.blockers.sizes import SizeSources
-from onnxopt.commands.build import BuildResult, build_file
 from onnxopt.commands.diagnosis import FAILING
-from onnxopt.commands.diagnosis.bisection import smallest_failing
 from onnxopt.commands.partition import bounds, pieces
 from onnxopt.commands.partition.plan import Cut, plan
 from onnxopt.errors import OnnxoptError
-from onnxopt.graph import Model
+from onnxopt.graph import Model, label, outermost
 from onnxopt.runtime.chain import Link
 from onnxopt.runtime.runner import Feed
-from onnxopt.runtime.tensorrt import profiles
-from onnxopt.runtime.tensorrt.options import EngineOptions, Profile
-from onnxopt.runtime.tensorrt.trials import trials
+from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
 from onnxopt.symbolic import Dim
+from onnxopt.targets.tensorrt.bisection import smallest_failing
+from onnxopt.targets.tensorrt.build import BuildResult, build_file
+from onnxopt.targets.tensorrt.limits import PARTITION, Blocker
+from onnxopt.targets.tensorrt.limits.sizes import SizeSources
+from onnxopt.targets.tensorrt.runtime import profiles
+from onnxopt.targets.tensorrt.runtime.options import Profile
+from onnxopt.targets.tensorrt.runtime.trials import trials
 
 _MAX_RETRIES = 8
 _SIZED_BY_DATA = "The size of its result depends on data that only a run gives"
@@ -95,9 +96,9 @@ class Cutter:
         """What TensorRT blames. Failing that, the last node of the smallest subgraph that fails."""
         nodes = {label(node): node for node in self.model.graph.walk()}
         if build.blockers or build.timed_out or not build.model:
-            return [dataclasses.replace(b, site=site_of(nodes[b.node])) for b in build.blockers if b.node in nodes]
+            return [dataclasses.replace(b, site=outermost(nodes[b.node])) for b in build.blockers if b.node in nodes]
         error, file = build.error or "", self.session.new_folder() / FAILING
         with trials(self.options) as trial:
             failing = smallest_failing(build.model, self._tried[build.model], error, trial, file, self.session.progress)
         last = [nodes[name] for name in failing.nodes[-1:] if name in nodes]
-        return [Blocker(label(node), node.op, error, PARTITION, site_of(node)) for node in last]
+        return [Blocker(label(node), node.op, error, PARTITION, outermost(node)) for node in last]

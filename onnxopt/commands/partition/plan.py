@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from onnxopt.analysis.blockers.sizes import host_values
 from onnxopt.analysis.groups import Predicate, fusion_groups
 from onnxopt.graph import Graph, Node, Value
+from onnxopt.targets.tensorrt.limits.sizes import host_values
 
 
 @dataclass(frozen=True)

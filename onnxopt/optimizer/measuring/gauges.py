@@ -12,10 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxopt import graph
-from onnxopt.analysis.blockers import find_blockers
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.analysis.summary import summarize
-from onnxopt.commands.build import asked_ranges
 from onnxopt.data import sizes_of
 from onnxopt.data.generator import HANG_SECONDS, InputGenerator
 from onnxopt.optimizer.measuring.probe import host_rates
@@ -27,11 +25,13 @@ from onnxopt.runtime import duel
 from onnxopt.runtime.environment import cpu_and_runtime, machine_identity
 from onnxopt.runtime.recording import accepted_samples
 from onnxopt.runtime.runner import Feed, RunError
-from onnxopt.runtime.tensorrt.edition import find_edition
-from onnxopt.runtime.tensorrt.engines import build_engine, capability_for
-from onnxopt.runtime.tensorrt.options import EngineOptions
-from onnxopt.runtime.tensorrt.profiles import covering, widened
+from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
+from onnxopt.targets.tensorrt.build import asked_ranges
+from onnxopt.targets.tensorrt.limits import find_blockers
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
+from onnxopt.targets.tensorrt.runtime.engines import build_engine, capability_for
+from onnxopt.targets.tensorrt.runtime.profiles import covering, widened
 
 _MARGIN = 0.02  # a smaller change in time is none
 _SECONDS, _LIMIT_SECONDS = 1.5, 10.0

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from onnxopt.commands.backends import TENSORRT, Backend, Prepared, Staging, backend_named
-from onnxopt.commands.build import BuildResult
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.optimizer.tuning.search import Change, Judge
 from onnxopt.precision.half.copies import Converter
 from onnxopt.runtime.contest import guarded_contest
 from onnxopt.runtime.gpu import driver
-from onnxopt.runtime.loaders import Settings
 from onnxopt.runtime.runner import Feed, RunError
-from onnxopt.runtime.tensorrt.edition import find_edition
-from onnxopt.runtime.tensorrt.profiles import covering
+from onnxopt.runtime.settings import Settings
 from onnxopt.runtime.timing import speedup
 from onnxopt.session import Session, Workspace
+from onnxopt.targets.tensorrt.build import BuildResult
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
+from onnxopt.targets.tensorrt.runtime.profiles import covering
 
 _SECONDS = 2.0
 _MARGIN = 1.02  # a smaller change in time or in traffic is no reason to choose

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxopt import graph
-from onnxopt.analysis.blockers import Blocker
 from onnxopt.data.files import checked_feed
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.interface import input_specs
@@ -28,6 +27,7 @@ from onnxopt.runtime.comparison import Difference, Tolerance, compare, compare_o
 from onnxopt.runtime.isolation import Child, Progress
 from onnxopt.runtime.recording import Recording, record, replay
 from onnxopt.runtime.runner import Outputs, RunError
+from onnxopt.targets.tensorrt.limits import Blocker
 
 if TYPE_CHECKING:
     from onnxopt.optimizer.verification.engines import EngineVerifier

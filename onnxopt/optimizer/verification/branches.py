@@ -11,11 +11,10 @@ from pathlib import Path
 from onnx import TensorProto
 
 from onnxopt import graph, pipeline
-from onnxopt.analysis.blockers import label
 from onnxopt.data import sizes_of
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.switches import condition_of
-from onnxopt.graph import Builder, Model
+from onnxopt.graph import Builder, Model, label
 from onnxopt.runtime import coverage, ort
 from onnxopt.runtime.isolation import Child, Progress
 from onnxopt.runtime.recording import Case, Recording, rerun

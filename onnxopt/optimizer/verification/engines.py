@@ -19,16 +19,17 @@ from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.optimizer.verification import EngineCheck, MismatchError
 from onnxopt.runtime.comparison import Tolerance, coarsest, compare_outputs, widened
 from onnxopt.runtime.isolation import Child, Progress
-from onnxopt.runtime.loaders import Settings, engine_on_gpu
 from onnxopt.runtime.recording import Recording
 from onnxopt.runtime.runner import Feed, Outputs, RunError
-from onnxopt.runtime.tensorrt.builder import Shapes
-from onnxopt.runtime.tensorrt.edition import Edition, find_edition
-from onnxopt.runtime.tensorrt.engines import build_engine
-from onnxopt.runtime.tensorrt.loading import EngineFile
-from onnxopt.runtime.tensorrt.options import EngineOptions, Profile, Span
-from onnxopt.runtime.tensorrt.profiles import Ranges, covering
-from onnxopt.runtime.tensorrt.profiles import widened as with_ranges
+from onnxopt.runtime.settings import EngineOptions, Settings
+from onnxopt.targets.tensorrt.runtime.builder import Shapes
+from onnxopt.targets.tensorrt.runtime.edition import Edition, find_edition
+from onnxopt.targets.tensorrt.runtime.engines import build_engine
+from onnxopt.targets.tensorrt.runtime.loaders import engine_on_gpu
+from onnxopt.targets.tensorrt.runtime.loading import EngineFile
+from onnxopt.targets.tensorrt.runtime.options import Profile, Span
+from onnxopt.targets.tensorrt.runtime.profiles import Ranges, covering
+from onnxopt.targets.tensorrt.runtime.profiles import widened as with_ranges
 
 
 @dataclass

@@ -6,9 +6,8 @@ import inspect
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from onnxopt.analysis.blockers import label
 from onnxopt.analysis.cost import Cost
-from onnxopt.graph import Node
+from onnxopt.graph import Node, label
 from onnxopt.passes.engine.outcome import BulkStep, FollowUp, NodeLabel, RefusalStep, RewriteStep, Step
 from onnxopt.passes.invariants import Change
 from onnxopt.passes.rules import Pass, Rule

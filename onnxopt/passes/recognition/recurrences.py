@@ -8,8 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.analysis.blockers import enclosing
-from onnxopt.graph import ABSENT, Array, Node, Tensor, Value
+from onnxopt.graph import ABSENT, Array, Node, Tensor, Value, enclosing
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.matchers.sums import Columns
 from onnxopt.passes.recognition.cells import Cell, Unrolled, ending_in, gru_cell, lstm_cell

@@ -11,11 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxopt.analysis.availability import cpu_provider
-from onnxopt.analysis.blockers import enclosing, label
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError, OnnxoptError
-from onnxopt.graph import Array, Model, Node, Value, save
+from onnxopt.graph import Array, Model, Node, Value, enclosing, label, save
 from onnxopt.precision.half import policy, recast
 from onnxopt.precision.half.formats import FORMATS, Format
 from onnxopt.precision.half.ranges import probed

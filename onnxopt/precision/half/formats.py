@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from onnxopt.analysis.availability import Runtime, cpu_provider, tensorrt
+from onnxopt.analysis.availability import Runtime, cpu_provider
+from onnxopt.targets.tensorrt.limits.gaps import tensorrt
 
 
 class Format(NamedTuple):

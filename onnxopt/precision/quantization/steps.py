@@ -8,10 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from onnxopt.analysis.blockers import label
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.errors import InputError
-from onnxopt.graph import Model, Node
+from onnxopt.graph import Model, Node, label
 from onnxopt.precision.half.conversion import NAMED, NEEDED, Kept
 from onnxopt.precision.half.rounding import IGNORED, RANDOM, Unmeasured
 from onnxopt.precision.quantization import instruments, runs

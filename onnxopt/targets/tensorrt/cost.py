@@ -20,7 +20,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnxopt.analysis.attention import feeds_attention, is_attention_product, multiplies_activations
-from onnxopt.analysis.blockers.limits import RECURRENT
 from onnxopt.analysis.cost.model import MOST_SIBLINGS, Launches
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.analysis.cost.work import Kind, Work
@@ -32,6 +31,7 @@ from onnxopt.ops import axis_of, permutation
 from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.ops.normalization import COMPOSITE
 from onnxopt.symbolic import product
+from onnxopt.targets.tensorrt.limits.limits import RECURRENT
 
 HEAD_MULTIPLE = 8  # heads of another size are padded for the attention kernel, and its result is cut back
 _COPIES_PER_RESIZED_AXIS = 3

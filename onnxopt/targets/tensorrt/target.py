@@ -11,6 +11,7 @@ from onnxopt.graph import Value
 from onnxopt.passes.rules import Pass, Phase
 from onnxopt.targets.target import Target
 from onnxopt.targets.tensorrt import cost, heads, legalize, sequence_first
+from onnxopt.targets.tensorrt.limits.gaps import tensorrt
 
 if TYPE_CHECKING:
     from onnxopt.precision.quantization.forms import Quantizer
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 class TensorRt(Target):
     name = "tensorrt"
     cost_model = CostModel(gpu=cost.Pricer)
-    runtimes = (availability.cpu_provider, availability.tensorrt)  # every model is verified on the CPU
+    runtimes = (availability.cpu_provider, tensorrt)  # every model is verified on the CPU
     nests_recurrences = False
     broadcasts_in_attention = False
     precisions = ("fp32", "fp16", "bf16", "int8", "fp8", "int4")

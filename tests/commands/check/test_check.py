@@ -14,8 +14,8 @@ from onnxopt.commands.check.results import Timing
 from onnxopt.commands.check.structure import too_slow
 from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.runtime.isolation import Child
-from onnxopt.runtime.tensorrt.edition import find_edition
 from onnxopt.runtime.timing import Speedup
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
 from tests.examples import AFFINE, cli, normal, write
 
 CONFIG = '[defaults]\ntensorrt = false\npasses = []\n[[model]]\npath = "*.onnx"\n'

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 
 from onnxopt.runtime import isolation, ort
 from onnxopt.runtime.gpu import driver, session
-from onnxopt.runtime.tensorrt import edition
+from onnxopt.targets.tensorrt.runtime import edition
 from tests.gpu.simulation import cuda, provider, tensorrt
 
 _VARIABLE = "SIMULATED_GPU"

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from onnxopt.analysis.blockers import enclosing
-from onnxopt.analysis.blockers.control_flow import has_uneven_lengths, has_uneven_ranks
-from onnxopt.graph import Node, Value, parameter
+from onnxopt.graph import Node, Value, enclosing, parameter
 from onnxopt.passes.dims import materialize
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.subgraphs import Subgraph
@@ -12,6 +10,7 @@ from onnxopt.symbolic import Dim
 from onnxopt.targets.tensorrt.legalize.masks import downstream
 from onnxopt.targets.tensorrt.legalize.sizes import flattened, length, unflattened
 from onnxopt.targets.tensorrt.legalize.subgraphs import BRANCHES
+from onnxopt.targets.tensorrt.limits.control_flow import has_uneven_lengths, has_uneven_ranks
 
 MAX_MOVED = 200
 

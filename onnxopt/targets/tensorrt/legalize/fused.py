@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from onnxopt.analysis import availability
 from onnxopt.graph import Node
 from onnxopt.ops.definitions import is_defined
 from onnxopt.ops.definitions.instantiate import Repacked, instantiate
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.targets.tensorrt.limits.gaps import tensorrt
 
 _NO_DEFINITION = Refusal("it has no definition")
 _UNRELIABLE = ("Attention", "RotaryEmbedding")
@@ -24,7 +24,7 @@ _UNPACKS = (
 
 
 def _builds(node: Node, rw: Rewriter) -> bool:
-    return rw.has(node.op) and node.op not in _UNRELIABLE and not any(availability.tensorrt(node, rw.opset))
+    return rw.has(node.op) and node.op not in _UNRELIABLE and not any(tensorrt(node, rw.opset))
 
 
 def _warn_of_slow_forms(product: Node, rw: Rewriter) -> None:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxopt.analysis.blockers.limits import NARROW_INTEGERS
 from onnxopt.analysis.numerics import rounds
 from onnxopt.graph import Node, Tensor, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import operator
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.targets.tensorrt.legalize.quantized import EIGHT_BITS
+from onnxopt.targets.tensorrt.limits.limits import NARROW_INTEGERS
 
 _NARROW = NARROW_INTEGERS | {TensorProto.INT8}
 """TensorRT reads an int8 tensor as a quantized one."""

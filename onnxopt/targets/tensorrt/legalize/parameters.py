@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from onnxopt.analysis.blockers.limits import MAX_TOP_K
 from onnxopt.graph import Node, NotConstant, parameter
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import axis_of, elements, integers
 from onnxopt.ops.parameters import normalized
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.symbolic import less_equal
+from onnxopt.targets.tensorrt.limits.limits import MAX_TOP_K
 
 
 @rule("Slice")

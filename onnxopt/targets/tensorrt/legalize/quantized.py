@@ -9,11 +9,11 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxopt.analysis.blockers import has_zero_point
 from onnxopt.analysis.numerics import rounds
 from onnxopt.graph import ABSENT, Node, NotConstant, Tensor, Value
 from onnxopt.ops import axis_of, operator
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.targets.tensorrt.limits import has_zero_point
 
 FLOAT, INT8, UINT8, INT32 = TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32
 SHIFTS: dict[int, int] = {INT8: 0, UINT8: 128}

@@ -8,10 +8,9 @@ from typing import NamedTuple
 import numpy as np
 from onnx import helper
 
-from onnxopt.analysis.blockers import enclosing
-from onnxopt.analysis.blockers.limits import RECURRENT
-from onnxopt.graph import Node, Value
+from onnxopt.graph import Node, Value, enclosing
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.targets.tensorrt.limits.limits import RECURRENT
 
 MAX_STEPS = 32
 _ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"), "RNN": ("Tanh",)}

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 from onnx import helper
 
-from onnxopt.analysis.blockers.control_flow import IMAGE_RANK, resizes_after_control_flow
 from onnxopt.graph import Node, Value
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.targets.tensorrt.limits.control_flow import IMAGE_RANK, resizes_after_control_flow
 
 
 def _after_ones(rw: Rewriter, parameter: Value, count: int) -> Value:

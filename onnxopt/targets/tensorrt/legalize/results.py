@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from onnxopt.analysis.blockers.limits import SINGLE_RESULT
 from onnxopt.graph import Node
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.targets.tensorrt.limits.limits import SINGLE_RESULT
 
 
 @rule(*SINGLE_RESULT)

@@ -6,7 +6,6 @@ import functools
 
 from onnx import TensorProto
 
-from onnxopt.analysis.blockers.control_flow import NO_LIMIT, has_limit, is_padded
 from onnxopt.analysis.loops import Induction, Loop, number_in, past_identities
 from onnxopt.graph import Node, NotConstant, Value
 from onnxopt.ops.table import is_pure
@@ -14,6 +13,7 @@ from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.symbolic import Dim, floor_divide, less_equal, maximum, minimum
 from onnxopt.targets.tensorrt.legalize.sizes import as_scalar, computed, first_rows
 from onnxopt.targets.tensorrt.legalize.subgraphs import LoopDraft, loop_at, read_results
+from onnxopt.targets.tensorrt.limits.control_flow import NO_LIMIT, has_limit, is_padded
 
 _COMPARISONS = {"Less": (1, 0), "LessOrEqual": (1, 1), "Greater": (-1, 0), "GreaterOrEqual": (-1, 1)}
 """The sign and the slack for which the comparison of a with b holds just when sign * (b - a) + slack > 0."""

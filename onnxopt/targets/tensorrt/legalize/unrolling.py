@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from onnx import TensorProto, TypeProto
 
-from onnxopt.analysis.blockers.control_flow import sized_by_trip
 from onnxopt.analysis.loops import Loop, State, number_in
 from onnxopt.graph import Node, NotConstant, Value
 from onnxopt.ops.table import is_pure
@@ -15,6 +14,7 @@ from onnxopt.passes.subgraphs import Subgraph
 from onnxopt.symbolic import less_equal
 from onnxopt.targets.tensorrt.legalize.sizes import as_scalar, computed, first_rows
 from onnxopt.targets.tensorrt.legalize.subgraphs import BRANCHES, inline, loop_at
+from onnxopt.targets.tensorrt.limits.control_flow import sized_by_trip
 
 MAX_TRIPS = 256
 MAX_NODES = 8192

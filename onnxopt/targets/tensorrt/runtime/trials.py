@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TypeAlias
 
 from onnxopt.runtime.isolation import Child
-from onnxopt.runtime.tensorrt import builder
-from onnxopt.runtime.tensorrt.builder import Built, Order, Shapes, Variant
-from onnxopt.runtime.tensorrt.edition import find_edition
-from onnxopt.runtime.tensorrt.engines import capability_for
-from onnxopt.runtime.tensorrt.options import EngineOptions, Profile
+from onnxopt.runtime.settings import EngineOptions
+from onnxopt.targets.tensorrt.runtime import builder
+from onnxopt.targets.tensorrt.runtime.builder import Built, Order, Shapes, Variant
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
+from onnxopt.targets.tensorrt.runtime.engines import capability_for
+from onnxopt.targets.tensorrt.runtime.options import Profile
 
 Trial: TypeAlias = Callable[[Path, Sequence[Profile], Sequence[Shapes]], Built]
 """trial(model, profiles, examples) raises RunError if TensorRT refuses the model, crashes or hangs."""

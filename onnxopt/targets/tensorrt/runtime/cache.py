@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from onnxopt.errors import InputError
-from onnxopt.runtime.tensorrt.builder import Built
 from onnxopt.storage.cache import cache_folder, read_entry, write_entry
 from onnxopt.storage.files import atomic_write, sha256
+from onnxopt.targets.tensorrt.runtime.builder import Built
 
 FORMAT = 1
 LIMIT_BYTES = 4 << 30

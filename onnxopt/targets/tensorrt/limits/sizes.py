@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from onnx import TensorProto
 
-from onnxopt.analysis.blockers.limits import HOST_OPERATORS, SIZE_OPERANDS, is_static
 from onnxopt.graph import Graph, Node, Value
 from onnxopt.ops import Family, operator
+from onnxopt.targets.tensorrt.limits.limits import HOST_OPERATORS, SIZE_OPERANDS, is_static
 
 _INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _READ_SHAPES = ("Shape", "Size")

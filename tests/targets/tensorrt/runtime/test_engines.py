@@ -10,12 +10,12 @@ from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.gpu.driver import Gpu
 from onnxopt.runtime.isolation import Child
 from onnxopt.runtime.runner import RunError
-from onnxopt.runtime.tensorrt import builder, cache, edition, engines
-from onnxopt.runtime.tensorrt.edition import Edition
-from onnxopt.runtime.tensorrt.options import EngineOptions
-from onnxopt.runtime.tensorrt.profiles import covering
-from tests.runtime.tensorrt import stand_ins
+from onnxopt.runtime.settings import EngineOptions
+from onnxopt.targets.tensorrt.runtime import builder, cache, edition, engines
+from onnxopt.targets.tensorrt.runtime.edition import Edition
+from onnxopt.targets.tensorrt.runtime.profiles import covering
 from tests.support import parse
+from tests.targets.tensorrt.runtime import stand_ins
 from tests.tensorrt_support import DENSE, needs_rtx, saved
 
 NOTHING = builder.Built([], [], [])

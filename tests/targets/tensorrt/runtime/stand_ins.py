@@ -2,8 +2,8 @@
 
 import os
 
-from onnxopt.runtime.tensorrt import builder, log
-from onnxopt.runtime.tensorrt.edition import Edition
+from onnxopt.targets.tensorrt.runtime import builder, log
+from onnxopt.targets.tensorrt.runtime.edition import Edition
 
 
 class AsEdition10(Edition):

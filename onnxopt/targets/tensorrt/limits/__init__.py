@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from onnx import TensorProto
 
-from onnxopt.analysis.blockers import contrib
-from onnxopt.analysis.blockers.control_flow import (
+from onnxopt.analysis.shapes import Shapes
+from onnxopt.graph import Model, Node, Value, enclosing, label, outermost, schema
+from onnxopt.targets.tensorrt.limits import contrib
+from onnxopt.targets.tensorrt.limits.control_flow import (
     PADS_SCAN_OUTPUTS,
     if_problem,
     loop_problem,
     resizes_after_control_flow,
 )
-from onnxopt.analysis.blockers.limits import (
+from onnxopt.targets.tensorrt.limits.limits import (
     CLASSIC_ONLY,
     DROPS_WRONG_AXIS,
     MAX_RANK,
@@ -25,9 +26,7 @@ from onnxopt.analysis.blockers.limits import (
     TYPES,
     UNSUPPORTED,
 )
-from onnxopt.analysis.blockers.sizes import SizeSources
-from onnxopt.analysis.shapes import Shapes
-from onnxopt.graph import Model, Node, Value, schema
+from onnxopt.targets.tensorrt.limits.sizes import SizeSources
 
 PARTITION = "Run it outside TensorRT with 'onnxopt partition'."
 _PLUGIN = "Load a plugin for it with --plugin-lib, or run it outside TensorRT with 'onnxopt partition'."
@@ -53,19 +52,8 @@ class Blocker:
         return self.problem.endswith((DROPS_WRONG_AXIS, PADS_SCAN_OUTPUTS))
 
 
-def label(node: Node) -> str:
-    return node.name or next((value.name for value in node.outputs if value.name), node.op)
-
-
 def type_name(dtype: int) -> str:
     return TensorProto.DataType.Name(dtype).lower()
-
-
-def enclosing(node: Node) -> Iterator[Node]:
-    """The nodes whose subgraphs hold this one, innermost first."""
-    while node.graph.owner:
-        node = node.graph.owner
-        yield node
 
 
 def has_zero_point(node: Node) -> bool:
@@ -158,11 +146,6 @@ class _Inspector:
         return loop_problem(node) if node.op == "Loop" else None
 
 
-def site_of(node: Node) -> Node:
-    """The node of the main graph that a node is, or is inside of."""
-    return [node, *enclosing(node)][-1]
-
-
 def _deciding_flag(branch: Node) -> str | None:
     """The flag that would make an If's condition a constant, if one flag does."""
     inputs: dict[Value, None] = {}
@@ -177,7 +160,7 @@ def _deciding_flag(branch: Node) -> str | None:
             reads_shapes = True
         else:
             pending += value.producer.operands()
-    main = site_of(branch).graph
+    main = outermost(branch).graph
     if not all(value in main.inputs and value.type.shape in ((), (1,)) for value in inputs):
         return None
     flags = [*(f"--set-input {value.name}=VALUE" for value in inputs), *(["--fix-shapes"] if reads_shapes else [])]
@@ -202,5 +185,5 @@ def find_blockers(model: Model, *, rtx: bool = True) -> list[Blocker]:
             found.append(Blocker(value.name or "", "input", problem, "Export the model with another declaration."))
     for node in model.graph.walk():
         if problem := inspector.problem(node):
-            found.append(Blocker(label(node), node.op, problem, _remedy(node, problem), site_of(node)))
+            found.append(Blocker(label(node), node.op, problem, _remedy(node, problem), outermost(node)))
     return found

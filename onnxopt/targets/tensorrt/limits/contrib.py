@@ -5,8 +5,8 @@ It also knows GroupQueryAttention and MatMulNBits, but only as plugins that it d
 
 from __future__ import annotations
 
-from onnxopt.analysis.blockers.limits import Restriction
 from onnxopt.graph import Node
+from onnxopt.targets.tensorrt.limits.limits import Restriction
 
 _ATTENTION = ("com.microsoft::MultiHeadAttention",)
 _ROTARY = ("com.microsoft::RotaryEmbedding",)

@@ -13,11 +13,12 @@ from onnxopt.errors import BackendUnavailableError
 from onnxopt.graph import load
 from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.isolation import Child, Progress
-from onnxopt.runtime.tensorrt import builder, cache
-from onnxopt.runtime.tensorrt.builder import Order, Shapes, Variant
-from onnxopt.runtime.tensorrt.edition import TURING, Edition, find_edition
-from onnxopt.runtime.tensorrt.kernels import Listing, read_layers
-from onnxopt.runtime.tensorrt.options import RENAMED_INPUT, EngineOptions, Profile
+from onnxopt.runtime.settings import EngineOptions
+from onnxopt.targets.tensorrt.runtime import builder, cache
+from onnxopt.targets.tensorrt.runtime.builder import Order, Shapes, Variant
+from onnxopt.targets.tensorrt.runtime.edition import TURING, Edition, find_edition
+from onnxopt.targets.tensorrt.runtime.kernels import Listing, read_layers
+from onnxopt.targets.tensorrt.runtime.options import RENAMED_INPUT, Profile
 
 DEFAULT_CAPABILITY = 89
 _NO_EFFECT = ("plugins", "timing_cache", "cache", "timeout_s", "device", "log", "compute_capability", "detailed")

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from onnxopt.analysis.blockers.limits import RECURRENT
-from onnxopt.analysis.blockers.sizes import computed_from, size_operands
 from onnxopt.analysis.loops import Loop, Scan, State, number_in
 from onnxopt.graph import Graph, Node, Value
 from onnxopt.graph.dimensions import as_runtimes_see
 from onnxopt.symbolic import Dim, is_resolved
+from onnxopt.targets.tensorrt.limits.limits import RECURRENT
+from onnxopt.targets.tensorrt.limits.sizes import computed_from, size_operands
 
 IMAGE_RANK = 4
 NO_LIMIT = (1 << 31) - 1

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from onnxopt.runtime.tensorrt.kernels import layer_lines, read_layers
+from onnxopt.targets.tensorrt.runtime.kernels import layer_lines, read_layers
 
 
 def tensor(name, dims, kind="Half"):

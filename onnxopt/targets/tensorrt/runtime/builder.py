@@ -13,11 +13,12 @@ from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.isolation import notify
 from onnxopt.runtime.runner import RunError
-from onnxopt.runtime.tensorrt.edition import Edition
-from onnxopt.runtime.tensorrt.log import gist, monitor, recorder
-from onnxopt.runtime.tensorrt.options import HARDWARE_LEVELS, EngineOptions, Profile, name_in_model
-from onnxopt.runtime.tensorrt.plugins import load_plugins
-from onnxopt.runtime.tensorrt.timing_cache import TimingCache
+from onnxopt.runtime.settings import HARDWARE_LEVELS, EngineOptions
+from onnxopt.targets.tensorrt.runtime.edition import Edition
+from onnxopt.targets.tensorrt.runtime.log import gist, monitor, recorder
+from onnxopt.targets.tensorrt.runtime.options import Profile, name_in_model
+from onnxopt.targets.tensorrt.runtime.plugins import load_plugins
+from onnxopt.targets.tensorrt.runtime.timing_cache import TimingCache
 
 Shapes = Mapping[str, Sequence[int]]
 

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from onnxopt.runtime.isolation import notify, progress_bar
-from onnxopt.runtime.tensorrt.kernels import layer_lines
+from onnxopt.targets.tensorrt.runtime.kernels import layer_lines
 
 _CLUTTER = re.compile(r"\[\w+\.(cpp|h):[^\]]*\] |Error Code \d+: | In \w+ at /\S+?:\d+")
 _NO_DRIVER = "CUDA driver version is insufficient"  # RTX says so in passing, though it needs no driver to build

@@ -14,11 +14,12 @@ from onnxopt.data import InputSpec
 from onnxopt.errors import InputError
 from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.runner import RunError
-from onnxopt.runtime.tensorrt.edition import require_gpu
-from onnxopt.runtime.tensorrt.log import recorder
-from onnxopt.runtime.tensorrt.options import EngineOptions, Profile, Span, name_in_model
-from onnxopt.runtime.tensorrt.plugins import load_plugins
+from onnxopt.runtime.settings import EngineOptions
 from onnxopt.storage.files import atomic_write
+from onnxopt.targets.tensorrt.runtime.edition import require_gpu
+from onnxopt.targets.tensorrt.runtime.log import recorder
+from onnxopt.targets.tensorrt.runtime.options import Profile, Span, name_in_model
+from onnxopt.targets.tensorrt.runtime.plugins import load_plugins
 
 _SUFFIXES = (".engine", ".plan", ".trt")
 _MAGICS = (b"ftrt", b"ptrt", b"vtrt")

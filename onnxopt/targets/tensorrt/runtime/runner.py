@@ -14,7 +14,7 @@ from onnxopt.runtime.gpu.runner import Stage
 from onnxopt.runtime.gpu.stream import CudaGraph, Stopwatch
 from onnxopt.runtime.gpu.values import Lane, Slot
 from onnxopt.runtime.runner import LayerTime, RunError, costliest_first
-from onnxopt.runtime.tensorrt.loading import LoadedEngine
+from onnxopt.targets.tensorrt.runtime.loading import LoadedEngine
 
 
 class EngineStage(Stage):

@@ -11,9 +11,9 @@ from onnxopt.data import InputSpec, resolve_sizes, sizes_in
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError
 from onnxopt.runtime.runner import Feed
-from onnxopt.runtime.tensorrt.options import Profile, Span
 from onnxopt.sizing.constraints import names_in, size_of
 from onnxopt.symbolic import Expr
+from onnxopt.targets.tensorrt.runtime.options import Profile, Span
 
 Shapes = Mapping[str, Sequence[int]]
 _MAX_SHAPE_TENSOR = 64  # elements
