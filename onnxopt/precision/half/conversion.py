@@ -14,10 +14,10 @@ from onnxopt.analysis.availability import cpu_provider
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError, OnnxoptError
-from onnxopt.graph import Array, Model, Node, Value, enclosing, label, save
+from onnxopt.graph import Array, Model, Node, enclosing, label, save
 from onnxopt.precision.half import policy, recast
 from onnxopt.precision.half.formats import FORMATS, Format
-from onnxopt.precision.half.ranges import probed
+from onnxopt.precision.half.ranges import measure_ranges
 from onnxopt.precision.half.rounding import IGNORED, Measured, Measurement, Reference, Unmeasured
 from onnxopt.precision.request import Request
 from onnxopt.precision.search import Levels, Problem, search
@@ -76,14 +76,6 @@ class _Bench:
     def run(self) -> list[Outputs]:
         save(self.model, self.file)
         return self.child.call(replay, self.file, [case.feed for case in self.reference.cases], False, self.libs)
-
-    def ranges(self) -> dict[Value, policy.Range]:
-        with probed(self.model) as values:
-            runs = [ends.reshape(-1, 2) for outputs in self.run() for ends in outputs.values()]
-        return {
-            value: (min(0, *(float(run[i, 0]) for run in runs)), max(0, *(float(run[i, 1]) for run in runs)))
-            for i, value in enumerate(values)
-        }
 
 
 class _Choice(NamedTuple):
@@ -181,7 +173,7 @@ def _plan(
     named = {node: NAMED for node in model.graph.walk() if label(node) in kept}
     try:
         bench = _Bench(model, generator, request, session)
-        rules = policy.assess(model, to, bench.ranges(), named)
+        rules = policy.assess(model, to, measure_ranges(model, bench.run), named)
     except RunError as error:
         rules = policy.assess(model, to, {}, named)
         unmeasured = _all_outputs(model, f"ONNX Runtime cannot run the model ({error})")
@@ -260,7 +252,7 @@ def convert(
     casts = _count_casts(model)
     recast.convert(model, choice.low, rules.masks, to, interface=request.convert_io, spared=spared)
     if request.convert_io:
-        recast.expose(model, to, spared)
+        recast.convert_interface(model, to, spared)
     model.graph.journal.edits.clear()
     counted = _counted(measurement, request)
     return Conversion(

@@ -18,10 +18,9 @@ from onnxopt.precision.half.formats import Format
 from onnxopt.precision.half.growth import GROWS, growing_ends
 from onnxopt.precision.half.masks import MAKES_MASKS, only_softmaxed, run_time_masks
 from onnxopt.precision.half.paths import HEAVY, moves, settled_values
+from onnxopt.precision.half.ranges import Range
 from onnxopt.precision.half.recast import FLOAT, READS_ANY_TYPE, Edge, Mask, data_slots, gaps_opened
 from onnxopt.precision.half.structure import POSITIONS, integer_arithmetic, protected
-
-Range = tuple[float, float]
 
 _HEAVY_CONSTANT = 1 << 14  # elements
 _QUANTIZED = "it belongs to a quantized group"

@@ -1,42 +1,57 @@
-"""Makes a model report the range of each of its fp32 values, so that no run has to keep the values themselves."""
+"""Measures the range of each fp32 value. The model reduces the values itself, so that no run has to keep them."""
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from onnx import helper
+import numpy as np
 
-from onnxopt.graph import Builder, Model, Value
-from onnxopt.precision.half.recast import FLOAT, tentatively
+from onnxopt.graph import Array, Builder, Graph, Model, Type, Value
+from onnxopt.precision.expose import expose
+from onnxopt.precision.half.recast import FLOAT, graphs_of, tentatively
+
+Range = tuple[float, float]
 
 
-@contextlib.contextmanager
-def probed(model: Model) -> Iterator[list[Value]]:
-    """Within the block the model has one output: the least and the greatest finite element of each yielded value.
+def measure_ranges(model: Model, run: Callable[[], Iterable[Mapping[str, Array]]]) -> dict[Value, Range]:
+    """The least and the greatest finite element of each value, widened to include 0.
 
-    Values inside subgraphs cannot be seen.
+    `run` runs the model as it is when called, and gives its outputs for each sample.
     """
-    main = model.graph
-    results = (value for node in main.sorted() for value in node.outputs if value.uses and not value.const)
-    values = [value for value in (*main.inputs, *results) if value.dtype == FLOAT]
-    outputs, infos = list(main.outputs), main.output_infos
-    build = Builder(main, model.opset)
+    ranges: dict[Value, Range] = {}
     with tentatively(model):
-        zero, infinity, flat = build.scalar(0, FLOAT), build.scalar(math.inf, FLOAT), build.ints([1])
-        ends = [build.op("Reshape", zero, flat)]  # Concat needs an operand even when there is no value
-        for value in values:
-            mark = main.journal.mark()
-            finite = value
-            if build.has("Where"):
-                finite = build.op("Where", build.op("Less", build.op("Abs", value), infinity), value, zero)
-            ends += [build.op("Reshape", build.op(op, finite, keepdims=0), flat) for op in ("ReduceMin", "ReduceMax")]
-            for node, _, _ in main.journal.edits[mark:]:
-                node.place = value.producer.place if value.producer else -1
-        report = build.op("Slice", build.op("Concat", *ends, axis=0), starts=[1], ends=[len(ends)])
-        main.set_outputs([report], [helper.make_tensor_value_info("onnxopt_ranges", FLOAT, [len(ends) - 1])])
-        try:
-            yield values
-        finally:
-            main.set_outputs(outputs, infos)
+        floats = {graph: _floats(graph) for graph in graphs_of(model)}
+        reports = {_report(graph, values): values for graph, values in floats.items()}
+        with expose(model, list(reports)) as exposed:
+            runs = list(run())
+    for report, output in exposed.items():
+        rows = [row for outputs in runs for row in output.read(outputs)]
+        values = reports[report]
+        extremes = np.reshape(rows, (len(rows), 1 + 2 * len(values)))
+        lows, highs = extremes[:, 1::2].min(0, initial=0), extremes[:, 2::2].max(0, initial=0)
+        ranges.update(zip(values, zip(lows.tolist(), highs.tolist(), strict=True), strict=True))
+    return ranges
+
+
+def _floats(graph: Graph) -> list[Value]:
+    results = (value for node in graph.sorted() for value in node.outputs if value.uses and not value.const)
+    return [value for value in (*graph.inputs, *results) if value.dtype == FLOAT]
+
+
+def _report(graph: Graph, values: Sequence[Value]) -> Value:
+    """A vector of a 0, which keeps it from being empty, and then the least and the greatest element of each value."""
+    build = Builder(graph, graph.opset)
+    zero, infinity, flat = build.scalar(0, FLOAT), build.scalar(math.inf, FLOAT), build.ints([1])
+    parts = [build.op("Reshape", zero, flat)]
+    for value in values:
+        mark = graph.journal.mark()
+        finite = value
+        if build.has("Where"):
+            finite = build.op("Where", build.op("Less", build.op("Abs", value), infinity), value, zero)
+        parts += [build.op("Reshape", build.op(op, finite, keepdims=0), flat) for op in ("ReduceMin", "ReduceMax")]
+        for node, _, _ in graph.journal.edits[mark:]:
+            node.place = value.producer.place if value.producer else -1
+    report = build.op("Concat", *parts, axis=0)
+    report.type = Type(FLOAT, (len(parts),))
+    return report

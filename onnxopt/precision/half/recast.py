@@ -64,7 +64,7 @@ def gaps_opened(node: Node, source: int, target: int, opset: int, runtimes: Sequ
     return gaps(recast, opset, runtimes) - gaps(node, opset, runtimes)
 
 
-def _graphs(model: Model) -> list[Graph]:
+def graphs_of(model: Model) -> list[Graph]:
     return [model.graph, *(subgraph for node in model.graph.walk() for subgraph in node.subgraphs)]
 
 
@@ -72,7 +72,7 @@ def _graphs(model: Model) -> list[Graph]:
 def tentatively(model: Model) -> Iterator[None]:
     """Take back, at the end of the block, the edits that this package made in it."""
     main, mark = model.graph, model.graph.journal.mark()
-    initializers = {graph: dict(graph.initializers) for graph in _graphs(model)}
+    initializers = {graph: dict(graph.initializers) for graph in graphs_of(model)}
     try:
         yield
     finally:
@@ -86,7 +86,7 @@ class _Recaster:
 
     def __init__(self, model: Model, source: int, target: int) -> None:
         self.model, self.source, self.target = model, source, target
-        self.homes = {value: graph for graph in _graphs(model) for value in (*graph.inputs, *graph.initializers)}
+        self.homes = {value: graph for graph in graphs_of(model) for value in (*graph.inputs, *graph.initializers)}
         self.twins: dict[tuple[Value, float | None], Value] = {}
         self.levelled: dict[Value, tuple[Value, Value]] = {}
 
@@ -198,7 +198,7 @@ class _Recaster:
         for (value, floor), twin in self.twins.items():
             if floor is None and value.uses and twin.uses and twin.const and twin.const.size >= _LEAST_SHARED:
                 self.model.graph.replace(twin, self.cast(value, self.target))
-        for graph in _graphs(self.model):
+        for graph in graphs_of(self.model):
             kept = (v for v in graph.initializers if v.uses or not v.const or v.dtype != self.source)
             graph.initializers = dict.fromkeys(kept)
 
@@ -225,7 +225,7 @@ def convert(
     """Let the `low` nodes compute in a 16-bit type, with one cast for each value that crosses the border.
 
     The operands in `masks` are made to fit first. With `interface`, the fp32 inputs and outputs whose names are not
-    `spared` are rounded too, by casts that `expose` then removes. The model's types must have been inferred.
+    `spared` are rounded too, by casts that `convert_interface` then removes. The model's types must have been inferred.
     """
     caster, main = _Recaster(model, FLOAT, to.dtype), model.graph
     nodes = [node for node in main.walk() if node in low]
@@ -258,7 +258,7 @@ def _float_inputs(model: Model, spared: Container[str]) -> list[Value]:
     return [value for value in required if value.dtype == FLOAT and value.name not in spared]
 
 
-def expose(model: Model, to: Format, spared: Container[str] = ()) -> None:
+def convert_interface(model: Model, to: Format, spared: Container[str] = ()) -> None:
     """Give the interface the 16-bit type, after `convert` with `interface`."""
     main = model.graph
 

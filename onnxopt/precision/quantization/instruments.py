@@ -30,21 +30,6 @@ def saved(model: Model, workspace: Workspace) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def exposed(model: Model, values: Sequence[Value]) -> Iterator[list[str]]:
-    """Within the block, these values are the model's outputs, under the yielded names."""
-    main = model.graph
-    outputs, infos = list(main.outputs), main.output_infos
-    names = [f"onnxopt_probe{index}" for index in range(len(values))]
-    main.set_outputs(
-        values, [helper.make_tensor_value_info(n, v.dtype, None) for n, v in zip(names, values, strict=True)]
-    )
-    try:
-        yield names
-    finally:
-        main.set_outputs(outputs, infos)
-
-
-@contextlib.contextmanager
 def switched(model: Model, groups: Sequence[Mapping[Site, Form]]) -> Iterator[None]:
     """Within the block, the input SWITCH says which one group of sites takes its forms."""
     main, switch = model.graph, Value(SWITCH)

@@ -12,6 +12,7 @@ import numpy as np
 
 from onnxopt.data.generator import InputGenerator
 from onnxopt.graph.output_facts import OutputFacts
+from onnxopt.precision.expose import Exposed
 from onnxopt.precision.quantization.samples import read
 from onnxopt.precision.quantization.statistics import Collector, Statistics, Window
 from onnxopt.runtime import quality
@@ -26,7 +27,7 @@ from onnxopt.runtime.runner import Feed, Outputs
 class Watch(NamedTuple):
     """A probe, as an output of the model."""
 
-    output: str
+    output: Exposed
     axis: int
     window: Window | None
 
@@ -92,7 +93,7 @@ def calibrate(
         for feed in _with_progress("Calibrating", feeds):
             outputs = runner.run(read(feed))
             for watch, collector in zip(watches, collectors, strict=True):
-                collector.add(outputs[watch.output])
+                collector.add(*watch.output.read(outputs))
             del outputs
     return [collector.result() for collector in collectors]
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -88,7 +89,7 @@ class Statistics:
 
 
 class Collector:
-    """Takes one activation from each of a known number of feeds."""
+    """Gathers the statistics of one value over a known number of samples."""
 
     def __init__(self, axis: int, window: Window | None, feeds: int, file: Path) -> None:
         self._axis, self._window, self._feeds, self._file = axis, window, feeds, file
@@ -98,27 +99,40 @@ class Collector:
         self._sum: Array = np.zeros(0)
         self._seen = self._rows = 0
 
-    def add(self, activation: Array) -> None:
-        if not activation.size:
+    def add(self, *activations: Array) -> None:
+        """Take what one sample gave: nothing from a branch that did not run, and from a Loop every iteration."""
+        arrays = [np.moveaxis(x.astype(np.float32, copy=False), self._axis, -1) for x in activations if x.size]
+        if not arrays:
             return
-        channels_last = np.moveaxis(activation.astype(np.float32, copy=False), self._axis, -1)
-        others = tuple(range(activation.ndim - 1))
+        for channels_last in arrays:
+            self._accumulate(channels_last)
+        self._seen += 1
+        with self._file.open("ab") as stream:
+            for rows in self._sampled_rows(arrays):
+                rows.tofile(stream)
+
+    def _accumulate(self, channels_last: Array) -> None:
+        others = tuple(range(channels_last.ndim - 1))
         low, high, total = channels_last.min(others), channels_last.max(others), channels_last.sum(others, np.float64)
-        if (slot := self._seen % _BINS) == len(self._low):
+        slot = self._seen % _BINS
+        if slot == len(self._low):
             self._low.append(low)
             self._high.append(high)
-        self._low[slot], self._high[slot] = np.minimum(self._low[slot], low), np.maximum(self._high[slot], high)
-        self._sum = self._sum + total if self._seen else total
-        self._seen, self._rows = self._seen + 1, self._rows + activation.size // len(total)
-        with self._file.open("ab") as stream:
-            self._sampled(channels_last).tofile(stream)
+        self._low[slot] = np.minimum(self._low[slot], low)
+        self._high[slot] = np.maximum(self._high[slot], high)
+        self._sum = self._sum + total if self._rows else total
+        self._rows += channels_last.size // len(total)
 
-    def _sampled(self, channels_last: Array) -> Array:
-        positions = _windows(channels_last, self._window) if self._window else np.atleast_2d(channels_last)
-        grid = positions.shape[: max(channels_last.ndim - 1, 1)]
-        count = math.prod(grid)
-        picks = self._random.choice(count, min(count, -(-SAMPLE_ROWS // self._feeds)), replace=False)
-        return np.ascontiguousarray(positions[np.unravel_index(picks, grid)])
+    def _sampled_rows(self, arrays: Sequence[Array]) -> Iterator[Array]:
+        """One sample's share of the rows, drawn evenly from all its arrays."""
+        views = [_windows(x, self._window) if self._window else np.atleast_2d(x) for x in arrays]
+        grids = [view.shape[: max(x.ndim - 1, 1)] for view, x in zip(views, arrays, strict=True)]
+        total = sum(map(math.prod, grids))
+        picks = self._random.choice(total, min(total, math.ceil(SAMPLE_ROWS / self._feeds)), replace=False)
+        for view, grid in zip(views, grids, strict=True):
+            is_here = picks < math.prod(grid)
+            yield np.ascontiguousarray(view[np.unravel_index(picks[is_here], grid)])
+            picks = picks[~is_here] - math.prod(grid)
 
     def result(self) -> Statistics:
         mean = (self._sum / max(self._rows, 1)).astype(np.float32)

@@ -11,6 +11,7 @@ from typing import NoReturn
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.errors import InputError
 from onnxopt.graph import Model, Node, label
+from onnxopt.precision.expose import expose
 from onnxopt.precision.half.conversion import NAMED, NEEDED, Kept
 from onnxopt.precision.half.rounding import IGNORED, RANDOM, Unmeasured
 from onnxopt.precision.quantization import instruments, runs
@@ -140,8 +141,7 @@ class Quantizing:
         if not probes:
             return {}
         values = list(dict.fromkeys(probe.value for probe in probes))
-        with instruments.exposed(quantizer.model, values) as names, instruments.saved(quantizer.model, session) as file:
-            outputs = dict(zip(values, names, strict=True))
+        with expose(quantizer.model, values) as outputs, instruments.saved(quantizer.model, session) as file:
             watches = [Watch(outputs[probe.value], probe.axis, probe.window) for probe in probes]
             arguments = file, self._samples.calibration, watches, session.feeding.libraries, session.new_folder()
             statistics = session.child.call(runs.calibrate, *arguments, progress=session.progress)

@@ -33,7 +33,7 @@ FUSIONS = {
 def in_fp16(model):
     Shapes(editable := from_proto(model))
     recast.convert(editable, set(editable.graph.nodes), (), FORMATS["fp16"], interface=True)
-    recast.expose(editable, FORMATS["fp16"])
+    recast.convert_interface(editable, FORMATS["fp16"])
     return to_proto(editable)
 
 
