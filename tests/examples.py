@@ -9,6 +9,8 @@ from click.testing import CliRunner
 from onnx import numpy_helper
 
 from onnxopt.cli import main
+from onnxopt.report import terminal
+from onnxopt.report.blocks import Report
 from onnxopt.runtime.ort import OrtRunner
 
 MODELS = Path(__file__).parent.parent / "models"
@@ -40,6 +42,11 @@ def normal(*shape):
 
 def declared_shape(info):
     return [dim.dim_param or dim.dim_value for dim in info.type.tensor_type.shape.dim]
+
+
+def printed(report):
+    """What a terminal shows of a report, or of some of its sections."""
+    return terminal.write(report if isinstance(report, Report) else Report("", "", report))
 
 
 def cli(*arguments):

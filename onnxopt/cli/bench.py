@@ -59,11 +59,11 @@ def bench(console: Console, models: tuple[Path, ...], report: Path | None, **arg
     """
     from onnxopt.commands.bench import bench
     from onnxopt.commands.check.benchmark import bench_configured
-    from onnxopt.report.bench import render
+    from onnxopt.report.bench import report as bench_report
 
     given = options.given({**arguments, "progress": console.progress})
     result = bench(models, **given) if models else bench_configured(**given)
-    reports.write_bench(report, result)
+    reports.write_page(report, result, bench_report)
     console.warn(result.warnings)
-    console.show(result, render)
+    console.show(result, bench_report)
     return 0 if any(row.latency for row in result.rows) else 1

@@ -26,11 +26,11 @@ def build(console: Console, model: Path, output: Path | None, **settings: Any) -
     If it does not build, all its blockers are listed, or else the smallest subgraph that fails. The exit status is 1.
     """
     from onnxopt.commands import build as workflow
-    from onnxopt.report.build import render
+    from onnxopt.report.tensorrt import build_report
 
     result = workflow.build(
         model, output or model.parent / f"{model.stem}.engine", progress=console.progress, **settings
     )
     console.warn(result.warnings)
-    console.show(result, lambda shown: render(shown, console.verbose))
+    console.show(result, build_report)
     return 0 if result.built else 1

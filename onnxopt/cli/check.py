@@ -50,18 +50,19 @@ def check(
     """
     from onnxopt.commands.check import check
     from onnxopt.report import check as formats
+    from onnxopt.report.markdown import write as as_markdown
 
     result = check(*models, progress=console.progress, **arguments)
     reports.write(junit, lambda: formats.junit(result))
-    reports.write(markdown, lambda: formats.markdown(result))
-    reports.write_check(report, result)
+    reports.write(markdown, lambda: as_markdown(formats.report(result)))
+    reports.write_page(report, result, formats.report)
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(summary, "a", encoding="utf-8") as stream:
-                stream.write(f"\n{formats.markdown(result)}")
+                stream.write(f"\n{as_markdown(formats.report(result))}")
         except OSError as error:
             console.warn([f"Cannot add to GITHUB_STEP_SUMMARY at {summary}: {error.strerror}."])
     if console.quiet:
         console.warn(f"{model.name}: {failure.message}" for model in result.models for failure in model.failures)
-    console.show(result, formats.render)
+    console.show(result, formats.report)
     return 0 if result.passed else 1

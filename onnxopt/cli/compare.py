@@ -22,15 +22,15 @@ from onnxopt.cli.console import Console, command
     "--save", type=options.PATH, metavar="FOLDER", help="Keep the smallest failing subgraphs and their inputs."
 )
 def compare(console: Console, first: Path, second: Path, **settings: Any) -> int:
-    """Say whether two models agree, and where they first part.
+    """Say whether two models agree, and where they first diverge.
 
     Both run on the same inputs in ONNX Runtime. Values are paired by their content, so B may have renamed, fused or
     re-laid-out what A computes. With --bound or --kind, B may be lossy within those bounds. Exits 1 on a difference.
     """
     from onnxopt.commands import compare as workflow
-    from onnxopt.report.compare import render
+    from onnxopt.report.compare import report
 
     result = workflow.compare(first, second, progress=console.progress, **settings)
     console.warn(result.warnings)
-    console.show(result, render)
+    console.show(result, report)
     return 0 if result.agrees else 1

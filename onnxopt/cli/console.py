@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TextIO, TypeVar
+from typing import TYPE_CHECKING, Any, TextIO, TypeVar
 
 import click
 
@@ -19,6 +19,9 @@ from onnxopt.cli.signals import interruptible
 from onnxopt.errors import OnnxoptError
 from onnxopt.report import json
 from onnxopt.report.text import plain
+
+if TYPE_CHECKING:
+    from onnxopt.report.blocks import Report
 
 R = TypeVar("R")
 INTERRUPTED = 130
@@ -95,13 +98,15 @@ class Console:
         for message in messages:
             remark(click.style("Warning: ", fg="yellow") + plain(message))
 
-    def show(self, result: R, render: Callable[[R], str]) -> None:
-        """Print a workflow's result: as JSON, as `render` has it, or not at all."""
+    def show(self, result: R, report: Callable[[R, bool], Report]) -> None:
+        """Print a command's result: as JSON, as its report, or with -q not at all."""
+        from onnxopt.report import terminal
+
         self.end_progress()
         if self.as_json:
             _print(json.dumps(result))
         elif not self.quiet:
-            _print(render(result))
+            _print(terminal.write(report(result, self.verbose)))
 
     def fail(self, message: str, status: int) -> int:
         self.end_progress()
@@ -124,7 +129,7 @@ def command(function: Callable[..., int | None]) -> click.Command:
             with interruptible(), _rare_garbage_collection():
                 status = function(console, **options)
         except OutputError as error:
-            reader_is_gone = isinstance(error.__cause__, BrokenPipeError)  # as after `| head`, which needs no word
+            reader_is_gone = isinstance(error.__cause__, BrokenPipeError)  # as after `| head`: no message
             status = error.exit_status if reader_is_gone else console.fail(str(error), error.exit_status)
         except OnnxoptError as error:
             status = console.fail(str(error), error.exit_status)
@@ -154,9 +159,9 @@ def command(function: Callable[..., int | None]) -> click.Command:
 
 @contextlib.contextmanager
 def _rare_garbage_collection() -> Iterator[None]:
-    """A graph is many objects that all stay."""
+    """A graph is many long-lived objects, so collecting often only costs time."""
     with contextlib.ExitStack() as restore:
         restore.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(500_000, 20, 20)
-        atexit.register(gc.freeze)  # nor is there any use in taking it apart at the end
+        atexit.register(gc.freeze)  # skip the last collection too
         yield

@@ -15,8 +15,8 @@ def doctor(console: Console, device: int) -> int:
     installed but broken.
     """
     from onnxopt.commands.doctor import doctor
-    from onnxopt.report.doctor import render
+    from onnxopt.report.doctor import report
 
     result = doctor(device=device, progress=console.progress)
-    console.show(result, render)
+    console.show(result, report)
     return 0 if result.healthy else 1

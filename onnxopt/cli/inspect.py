@@ -22,8 +22,8 @@ def inspect(console: Console, model: Path, everything: bool, **arguments: Any) -
     Each shuffle that optimizing would leave is listed with the reason. Nothing is run, built or written.
     """
     from onnxopt.commands.inspect import inspect
-    from onnxopt.report.inspect import render
+    from onnxopt.report.inspect import report
 
     result = inspect(model, progress=console.progress, **arguments)
     console.warn(result.warnings)
-    console.show(result, lambda shown: render(shown, everything))
+    console.show(result, lambda shown, verbose: report(shown, verbose or everything))

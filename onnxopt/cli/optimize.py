@@ -90,13 +90,13 @@ def optimize(
     model, subject = _model_and_subject(model, explain)
 
     from onnxopt.optimizer import optimize
-    from onnxopt.report.optimize import render
+    from onnxopt.report.optimize import report as optimize_report
 
     output = output or model.parent / f"{model.name.removesuffix('.onnx')}.opt.onnx"
     result = optimize(model, output, explain=subject, progress=console.progress, **options.given(arguments))
     reports.write_optimize(report, result, arguments, console.progress)
     console.warn(result.warnings)
-    console.show(result, render)
+    console.show(result, optimize_report)
     if strict and result.strict_failures:
         remark(f"--strict fails, because {', and '.join(result.strict_failures)}.")
         return 1

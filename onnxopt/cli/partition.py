@@ -28,8 +28,8 @@ def partition(console: Console, model: Path, output: Path, **settings: Any) -> N
     MODEL in ONNX Runtime, and 'onnxopt bench FOLDER' runs it.
     """
     from onnxopt.commands import partition as workflow
-    from onnxopt.report.partition import render
+    from onnxopt.report.tensorrt import partition_report
 
     result = workflow.partition(model, output, progress=console.progress, **options.given(settings))
     console.warn(result.warnings)
-    console.show(result, render)
+    console.show(result, partition_report)

@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
@@ -15,8 +15,10 @@ from onnxopt.errors import OnnxoptError
 
 if TYPE_CHECKING:
     from onnxopt.commands.bench import BenchResult
-    from onnxopt.commands.check.results import CheckResult
     from onnxopt.optimizer import OptimizeResult
+    from onnxopt.report.blocks import Report
+
+R = TypeVar("R")
 
 
 def _usable(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
@@ -43,40 +45,42 @@ def write(path: Path | None, render: Callable[[], str]) -> None:
             stream.write(render().encode())
 
 
-def write_check(path: Path | None, result: CheckResult) -> None:
+def write_page(path: Path | None, result: R, report: Callable[[R, bool], Report]) -> None:
+    """The HTML page has all that -v shows."""
     if path:
-        from onnxopt.report.html import check_page
+        from onnxopt.report import html as writer
 
-        write(path, lambda: check_page(result))
-
-
-def write_bench(path: Path | None, result: BenchResult) -> None:
-    if path:
-        from onnxopt.report.html import bench_page
-
-        write(path, lambda: bench_page(result))
+        write(path, lambda: writer.write(report(result, True)))
 
 
 def write_optimize(
     path: Path | None, result: OptimizeResult, arguments: Mapping[str, Any], progress: Callable[[str], None]
 ) -> None:
-    """The page also times the input against the output, if both are still there and take the same feeds."""
+    """The page also has timings of the input against the output, where those can be taken."""
     if path:
-        from onnxopt.commands.bench import bench
-        from onnxopt.data.files import read_feeds
-        from onnxopt.data.interface import input_specs
-        from onnxopt.graph import load
-        from onnxopt.report.html import optimize_page
+        from onnxopt.report import bench, optimize
+        from onnxopt.report import html as writer
 
-        measured, reshaped = (
-            None,
-            any(arguments[name] for name in ("set_inputs", "outputs", "io_layouts", "convert_io")),
-        )
-        if result.input and result.output and not reshaped and not result.input.samefile(result.output):
-            feeding = {name: arguments[name] for name in ("inputs", "shapes", "dims", "rtol", "atol", "custom_op_libs")}
-            if result.quantization:  # its samples are too many to time each
-                samples = read_feeds(arguments["inputs"], input_specs(load(result.input)))
-                feeding["inputs"] = next(samples)
-            with contextlib.suppress(OnnxoptError):  # the page says already why a model cannot be run
-                measured = bench([result.input, result.output], progress=progress, **feeding)
-        write(path, lambda: optimize_page(result, measured))
+        report = optimize.report(result, verbose=True)
+        if measured := _bench(result, arguments, progress):
+            report = bench.with_measurements(report, measured)
+        write(path, lambda: writer.write(report))
+
+
+def _bench(result: OptimizeResult, arguments: Mapping[str, Any], progress: Callable[[str], None]) -> BenchResult | None:
+    """None unless both files are still there and take the same inputs."""
+    from onnxopt.commands.bench import bench
+    from onnxopt.data.files import read_feeds
+    from onnxopt.data.interface import input_specs
+    from onnxopt.graph import load
+
+    has_new_interface = any(arguments[name] for name in ("set_inputs", "outputs", "io_layouts", "convert_io"))
+    if has_new_interface or not result.input or not result.output or result.input.samefile(result.output):
+        return None
+    settings = {name: arguments[name] for name in ("inputs", "shapes", "dims", "rtol", "atol", "custom_op_libs")}
+    if result.quantization:  # its samples are too many to time each
+        settings["inputs"] = next(read_feeds(arguments["inputs"], input_specs(load(result.input))))
+    try:
+        return bench([result.input, result.output], progress=progress, **settings)
+    except OnnxoptError:  # the page already says why a model cannot be run
+        return None

@@ -1,14 +1,17 @@
-"""The result of `check` for a terminal, as Markdown and as JUnit XML."""
+"""The report of `check`, and its result as JUnit XML."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
+from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
-from onnxopt.commands.check.results import CheckResult, Figure, ModelCheck
-from onnxopt.report import quantization
-from onnxopt.report.text import byte_size, plain, table
+from onnxopt.report import optimize, precision, verification
+from onnxopt.report.blocks import Cell, Chapter, Histograms, Message, Report, Section, Table, Verdict
+from onnxopt.report.text import byte_size, plain
+
+if TYPE_CHECKING:
+    from onnxopt.commands.check.results import CheckResult, Figure, ModelCheck, Timing
 
 _HEADINGS = {
     "nodes": "Nodes",
@@ -20,71 +23,72 @@ _HEADINGS = {
 }
 
 
-def status(model: ModelCheck) -> str:
-    return "FAILED" if not model.passed else "recorded" if model.recorded else "passed"
+def report(result: CheckResult, verbose: bool = False) -> Report:
+    parts: list[Section | Chapter] = [_overview(result)]
+    parts += [_chapter(model, verbose) for model in result.models if verbose or model.failures or model.notes]
+    counts = Counter(_verdict(model).text.lower() for model in result.models)
+    tally = ", ".join(f"{count} {word}" for word, count in sorted(counts.items())) or "no models in this shard"
+    summary = f"{tally.capitalize()}."
+    if any(model.recorded for model in result.models):
+        summary += f" Commit {result.config.name} and the goldens."
+    return Report("check", tally, parts, [summary])
 
 
-def tally(result: CheckResult) -> str:
-    counts = Counter(status(model).lower() for model in result.models)
-    return ", ".join(f"{count} {word}" for word, count in sorted(counts.items())) or "no models in this shard"
+def _verdict(model: ModelCheck) -> Verdict:
+    if not model.passed:
+        return Verdict("FAILED", False)
+    return Verdict("recorded" if model.recorded else "passed", True)
 
 
-def overview(result: CheckResult) -> tuple[list[str], list[list[str]]]:
-    """Headings, and a row for each model. A column that no model fills is left out."""
+def _overview(result: CheckResult) -> Section:
+    """A row for each model. A column that no model fills is left out."""
     rows = []
     for model in result.models:
-        row = {"Model": model.name, "Result": status(model)}
+        row: dict[str, Cell] = {"Model": model.name, "Result": _verdict(model)}
         if model.outputs:
             row["Max error"] = f"{max(difference.max_abs for difference in model.outputs):.2g}"
-        if model.quantization and model.quantization.outputs:
-            row |= {name: text for name, text in quantization.least(model.quantization.outputs).items() if text}
+        if model.quantization:
+            row |= precision.worst_measures(model.quantization.outputs)
         row |= {_HEADINGS[figure.name]: _figure(figure) for figure in model.figures}
         if model.timing:
-            ratio = model.timing.ratio
-            row["Latency ratio"] = f"{ratio.ratio:.2f} [{ratio.low:.2f}, {ratio.high:.2f}]"
+            row["Latency ratio"] = _ratio(model.timing)
         rows.append(row)
-    optional = ("Max error", *quantization.MEASURES, *_HEADINGS.values(), "Latency ratio")
-    headings = ["Model", "Result", *(heading for heading in optional if any(heading in row for row in rows))]
-    return headings, [[row.get(heading, "") for heading in headings] for row in rows]
+    columns = ("Model", "Result", "Max error", *precision.MEASURES, *_HEADINGS.values(), "Latency ratio")
+    headings = [heading for heading in columns if any(row.get(heading) for row in rows)]
+    cells = [[row.get(heading, "") for heading in headings] for row in rows]
+    return Section("Models", [Table(headings, cells, "<<")] if rows else [])
 
 
 def _figure(figure: Figure) -> str:
-    def spell(value: int | None) -> str:
-        return "-" if value is None else byte_size(value) if figure.name.endswith("bytes") else f"{value:,}"
+    def text(value: int | None) -> str:
+        if value is None:
+            return "-"
+        return byte_size(value) if figure.name.endswith("bytes") else f"{value:,}"
 
-    return spell(figure.now) + (f" (was {spell(figure.golden)})" if figure.verdict in ("better", "worse") else "")
-
-
-def remarks(model: ModelCheck) -> list[str]:
-    return [*(failure.message for failure in model.failures), *(f"Note: {note}" for note in model.notes)]
+    return text(figure.now) + (f" (was {text(figure.golden)})" if figure.verdict in ("better", "worse") else "")
 
 
-def render(result: CheckResult) -> str:
-    parts = [table(*overview(result), "<<")] if result.models else []
-    for model in filter(remarks, result.models):
-        parts.append("\n  ".join(map(plain, [f"{model.name}: {status(model)}", *remarks(model)])))
-    ending = f"{tally(result).capitalize()}."
-    if any(model.recorded for model in result.models):
-        ending += f" Commit {plain(result.config.name)} and the goldens."
-    return "\n\n".join([*parts, ending])
+def _ratio(timing: Timing) -> str:
+    return f"{timing.ratio.ratio:.2f} ({timing.ratio.low:.2f}–{timing.ratio.high:.2f})"
 
 
-def markdown(result: CheckResult) -> str:
-    headings, rows = overview(result)
-    lines = [f"## onnxopt check: {tally(result)}", ""]
-    lines += [f"| {' | '.join(headings)} |", "|:--|:--|" + "--:|" * (len(headings) - 2)]
-    lines += [f"| {' | '.join([_code(name), *cells])} |" for name, *cells in rows]
-    for model in filter(remarks, result.models):
-        # An indented block is literal text, and nothing inside it can end it.
-        lines += ["", f"### {_code(model.name)}: {status(model)}", "", *(f"    {plain(r)}" for r in remarks(model))]
-    return "\n".join([*lines, ""])
-
-
-def _code(text: str) -> str:
-    """A code span, in which nothing is markup, a link or a mention. Only a table's bar reaches into one."""
-    text = plain(text).replace("|", r"\x7c")
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+def _chapter(model: ModelCheck, verbose: bool) -> Chapter:
+    messages = [Message(failure.message, is_failure=True) for failure in model.failures]
+    messages += map(Message, model.notes)
+    sections = [Section("", messages)]
+    if verbose:
+        sections.append(Section("Errors per output, against the golden", verification.errors(model.outputs)))
+        if model.quantization:
+            sections.append(precision.quantization(model.quantization, verbose))
+        if timing := model.timing:
+            remark = f"{_ratio(timing)} of the time, budget {timing.budget:g}"
+            timed = [("Original", timing.original, ""), ("Optimized", timing.optimized, remark)]
+            sections.append(Section("Latency in ONNX Runtime", [Histograms(timed)]))
+        if model.before and model.after:
+            sections.append(optimize.operators(model.before, model.after))
+        sections.append(optimize.counts("TensorRT kernels", "Kind of kernel", [("Optimized", model.kernels)]))
+        sections.append(optimize.passes(model.passes, verbose))
+    return Chapter(model.name, sections, _verdict(model))
 
 
 def junit(result: CheckResult) -> str:

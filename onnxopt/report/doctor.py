@@ -1,19 +1,23 @@
-"""What `doctor` found, for a terminal."""
+"""The report of `doctor`."""
 
 from __future__ import annotations
 
-from onnxopt.commands.doctor import DoctorResult
-from onnxopt.report.text import plain, table
+from typing import TYPE_CHECKING
+
+from onnxopt.report.blocks import Item, Report, Section, Table
+
+if TYPE_CHECKING:
+    from onnxopt.commands.doctor import DoctorResult
 
 
-def render(result: DoctorResult) -> str:
-    parts = [
-        table([title, "State", "Detail"], [(each.name, each.status, each.detail) for each in findings], "<<<")
-        for title, findings in (("Component", result.components), ("Backend", result.backends))
-    ]
+def report(result: DoctorResult, verbose: bool = False) -> Report:
+    sections = []
+    for noun, findings in (("Component", result.components), ("Backend", result.backends)):
+        rows = [(finding.name, finding.status, finding.detail) for finding in findings]
+        sections.append(Section(f"{noun}s", [Table([noun, "State", "Detail"], rows, "<<<")]))
     repairs: dict[str, list[str]] = {}
     for finding in (*result.components, *result.backends):
         if finding.remedy:
             repairs.setdefault(finding.remedy, []).append(finding.name)
-    parts += [f"For {', '.join(names)}:\n    {plain(remedy)}" for remedy, names in repairs.items()]
-    return "\n\n".join(parts)
+    sections += [Section("", [Item(f"For {', '.join(names)}:", [remedy])]) for remedy, names in repairs.items()]
+    return Report("doctor", "This machine", sections)

@@ -1,4 +1,4 @@
-"""What `--explain` says, as entries that a terminal and the HTML page both show."""
+"""The part of the report that `--explain` adds."""
 
 from __future__ import annotations
 
@@ -6,20 +6,21 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from onnxopt.report.text import byte_size, plain, plural
+from onnxopt.report.blocks import Block, Chapter, Item, Section
+from onnxopt.report.text import byte_size, plural
 
 if TYPE_CHECKING:
     from onnxopt.optimizer.explanation import Estimate, Explanation, Refused, Rewritten
     from onnxopt.passes.engine import NodeLabel
 
-ESTIMATES = "Costs are estimates for the whole model, not measurements. The GPU score is no latency; less is better."
+_ESTIMATES = "Costs are estimates for the whole model, not measurements. The GPU score is no latency; less is better."
 _ALL = "--json has them all."
 _NOTHING = (
     "No rule was applied or refused. Work on the whole model at once, such as removing dead nodes, lists no nodes."
 )
 
 
-class Bounds(NamedTuple):
+class _Limits(NamedTuple):
     """How much to show. The JSON has everything."""
 
     entries: int
@@ -29,71 +30,42 @@ class Bounds(NamedTuple):
     nodes: int
 
 
-class Entry(NamedTuple):
-    heading: str
-    details: list[tuple[str, str]]
+_BRIEF = _Limits(entries=50, per_rule=3, nodes=4)
+_VERBOSE = _Limits(entries=2000, per_rule=100, nodes=40)
 
 
-class Section(NamedTuple):
-    title: str
-    entries: list[Entry]
-    remark: str = ""
-
-
-_TERMINAL = Bounds(entries=50, per_rule=3, nodes=4)
-PAGE = Bounds(entries=2000, per_rule=100, nodes=40)
-
-
-def render(explanation: Explanation) -> str:
-    parts = []
-    for section in sections(explanation, _TERMINAL):
-        lines = [section.title]
-        for entry in section.entries:
-            lines.append(f"  {entry.heading}")
-            lines += (f"      {name:9}{text}" for name, text in entry.details)
-        if section.remark:
-            lines.append(f"  {section.remark}")
-        parts.append("\n".join(map(plain, lines)))
-    if has_costs(explanation):
-        parts.append(ESTIMATES)
-    return "\n\n".join(parts)
-
-
-def has_costs(explanation: Explanation) -> bool:
-    steps: list[Rewritten | Refused] = [*explanation.rewrites, *explanation.refusals]
-    return any(step.cost_before for step in steps)
-
-
-def sections(explanation: Explanation, bounds: Bounds) -> list[Section]:
+def parts(explanation: Explanation, verbose: bool) -> list[Section | Chapter]:
     subject, rewrites, refusals = explanation.subject, explanation.rewrites, explanation.refusals
-    if subject is None:
-        return [_rewrites(f"Rewrites: {len(rewrites):,}", rewrites, bounds)]
-    title = f"Rewrites for {subject}: {len(rewrites):,}"
-    if not rewrites and not refusals:
-        return [Section(title, [], _NOTHING)]
-    return [
-        _rewrites(title, rewrites, bounds),
-        _refusals(f"Refusals for {subject}: {len(refusals):,}", refusals, bounds),
-    ]
+    limits = _VERBOSE if verbose else _BRIEF
+    scope = "" if subject is None else f" for {subject}"
+    if subject is not None and not rewrites and not refusals:
+        return [Chapter(f"Rewrites{scope}: 0", [Section("", [_NOTHING])])]
+    found: list[Section | Chapter] = [Chapter(f"Rewrites{scope}: {len(rewrites):,}", [_rewrites(rewrites, limits)])]
+    if subject is not None:
+        found.append(Chapter(f"Refusals{scope}: {len(refusals):,}", [_refusals(refusals, limits)]))
+    steps: list[Rewritten | Refused] = [*rewrites, *refusals]
+    if any(step.cost_before for step in steps):
+        found.append(Section("", [_ESTIMATES]))
+    return found
 
 
-def _rewrites(title: str, rewrites: Sequence[Rewritten], bounds: Bounds) -> Section:
+def _rewrites(rewrites: Sequence[Rewritten], limits: _Limits) -> Section:
     """A deep model repeats each rewrite in every layer, so a long list shows only each rule's first few."""
-    per_rule = bounds.per_rule if len(rewrites) > bounds.entries else bounds.entries
+    per_rule = limits.per_rule if len(rewrites) > limits.entries else limits.entries
     stated = {""}
     seen: Counter[str] = Counter()
-    entries = []
+    blocks: list[Block] = []
     for number, rewrite in enumerate(rewrites, 1):
         rule = _rule(rewrite)
         seen[rule] += 1
         if seen[rule] <= per_rule:
-            details = list(_details(rewrite, bounds.nodes))
-            if rewrite.summary not in stated:
-                stated.add(rewrite.summary)
-                details.insert(0, ("rule", rewrite.summary))
-            entries.append(Entry(f"{number}. {rule} {_place(rewrite)}", details))
-    hidden = [f"{count - per_rule:,} more of {rule}" for rule, count in seen.items() if count > per_rule]
-    return Section(title, entries, f"Not shown: {', '.join(hidden)}. {_ALL}" if hidden else "")
+            fields = {} if rewrite.summary in stated else {"rule": rewrite.summary}
+            stated.add(rewrite.summary)
+            fields.update(_details(rewrite, limits.nodes))
+            blocks.append(Item(f"{number}. {rule} {_place(rewrite)}", fields=fields))
+    if hidden := [f"{count - per_rule:,} more of {rule}" for rule, count in seen.items() if count > per_rule]:
+        blocks.append(f"Not shown: {', '.join(hidden)}. {_ALL}")
+    return Section("", blocks)
 
 
 def _place(rewrite: Rewritten) -> str:
@@ -113,23 +85,23 @@ def _details(rewrite: Rewritten, most_nodes: int) -> Iterator[tuple[str, str]]:
         yield "cost", _cost_change(rewrite.cost_before, rewrite.cost_after)
 
 
-def _refusals(title: str, refusals: Sequence[Refused], bounds: Bounds) -> Section:
-    """One entry for each rule and reason. Those that came as far as a price are the nearest misses, and stand first."""
+def _refusals(refusals: Sequence[Refused], limits: _Limits) -> Section:
+    """One item for each rule and reason. Refusals that have a cost are the nearest misses, and come first."""
     groups: dict[str, list[Refused]] = {}
     for refusal in sorted(refusals, key=lambda refusal: (not refusal.cost_before, _rule(refusal))):
         groups.setdefault(f"{_rule(refusal)}: {refusal.reason}", []).append(refusal)
-    entries = []
-    for heading, alike in list(groups.items())[: bounds.entries]:
+    blocks: list[Block] = []
+    for heading, alike in list(groups.items())[: limits.entries]:
         first = alike[0]
-        details = [("at", _nodes([refusal.node for refusal in alike], bounds.nodes))]
+        fields = {"rule": first.summary} if first.summary and first.cost_before else {}
+        fields["at"] = _nodes([refusal.node for refusal in alike], limits.nodes)
         if first.cost_before and first.cost_after:
             which = ", at the first of them" if len(alike) > 1 else ""
-            if first.summary:
-                details.insert(0, ("rule", first.summary))
-            details.append(("cost", f"if it were made{which}: {_cost_change(first.cost_before, first.cost_after)}"))
-        entries.append(Entry(heading, details))
-    hidden = len(groups) - len(entries)
-    return Section(title, entries, f"Not shown: {plural(hidden, 'more reason')}. {_ALL}" if hidden else "")
+            fields["cost"] = f"if it were made{which}: {_cost_change(first.cost_before, first.cost_after)}"
+        blocks.append(Item(heading, fields=fields))
+    if hidden := len(groups) - len(blocks):
+        blocks.append(f"Not shown: {plural(hidden, 'more reason')}. {_ALL}")
+    return Section("", blocks)
 
 
 def _rule(step: Rewritten | Refused) -> str:

@@ -1,84 +1,92 @@
-"""What `inspect` found, for a terminal."""
+"""The report of `inspect`."""
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from onnxopt.commands.inspect import InspectResult, OperatorCost, Shuffle
-from onnxopt.report.groups import grouped
-from onnxopt.report.text import byte_size, plain, plural, table
-from onnxopt.sizing import Accepted
+from onnxopt.report import tensorrt
+from onnxopt.report.blocks import Block, Cell, Item, Report, Section, Table
+from onnxopt.report.text import byte_size, first_few, grouped, plural
 
-_ROWS, _NAMES = 20, 2
+if TYPE_CHECKING:
+    from onnxopt.commands.inspect import InspectResult, OperatorCost, Shuffle
+    from onnxopt.sizing import Accepted
+
+_MOST_ROWS, _MOST_NAMED = 20, 2
 _KINDS = {False: "a copy", True: "a view", None: "perhaps a copy"}
 
 
-def render(result: InspectResult, everything: bool = False) -> str:
-    """Long lists are cut short, unless `everything` is asked for."""
-    shorten = functools.partial(_shorten, everything)
+def report(result: InspectResult, verbose: bool = False) -> Report:
+    """Long lists are cut short, unless `verbose`."""
 
-    def listing(headers: Sequence[str], rows: Sequence[Sequence[object]], align: str) -> list[str]:
-        lines = table(headers, rows, align).split("\n") if rows else []
-        return lines[:2] + shorten(lines[2:], _ROWS)
+    def table(headings: Sequence[str], rows: Sequence[Sequence[Cell]], align: str = "<") -> list[Block]:
+        count = _shown(len(rows), verbose)
+        return [Table(headings, rows[:count], align), *_rest(len(rows) - count)] if rows else []
 
-    def findings(cases: Sequence[tuple[str, str, str]]) -> list[str]:
-        """Each case is what it is, what there is to say of it, and a node. Nodes that are alike share an entry."""
-        nodes: dict[tuple[str, str], list[str]] = {}
-        for what, remark, node in cases:
-            nodes.setdefault((plain(what), plain(remark)), []).append(plain(node))
-        entries = [
-            f"{len(names):,} × {what}\n    {remark}\n    at {', '.join(shorten(names, _NAMES))}"
-            for (what, remark), names in nodes.items()
-        ]
-        return shorten(entries, _ROWS)
+    def items(found: Sequence[Item]) -> list[Block]:
+        count = _shown(len(found), verbose)
+        return [*found[:count], *_rest(len(found) - count)]
 
     inferred = {value.name: _shape(value.shape) for value in result.values}
     ends = [(name, ("input", kind, "")) for name, kind in result.inputs.items()]
     ends += [(name, ("output", kind, inferred.get(name, ""))) for name, kind in result.outputs.items()]
-    interface = [(side, name, *types) for name, (side, *types) in (ends if everything else grouped(ends))]
+    interface = [(side, name, *types) for name, (side, *types) in (ends if verbose else grouped(ends))]
+
     accepted = [(name, (result.sizes[name], _accepted(sizes))) for name, sizes in result.accepted_sizes.items()]
-    dimensions = [(name, *said) for name, said in (accepted if everything else grouped(accepted))]
-    values = [(v.name, v.op, v.dtype + _shape(v.shape)) for v in result.values if everything or not v.resolved]
+    dimensions = [(name, *cells) for name, cells in (accepted if verbose else grouped(accepted))]
+
+    values = [(v.name, v.op, v.dtype + _shape(v.shape)) for v in result.values if verbose or not v.resolved]
     resolved = sum(value.resolved for value in result.values)
+    shapes = f"Shapes: the inputs' sizes determine {resolved:,} of {plural(len(result.values), 'value')}."
+    value_heading = "Value" if verbose else "Undetermined value"
+
     operators = list(map(_operator_row, result.operators))
-    remaining = sorted(result.remaining_shuffles, key=lambda s: (s.view is not False, -(s.bytes or 0)))
-    groups = [(" ".join(ops), count) for ops, count in Counter(g.ops for g in result.fusion_groups).most_common()]
-    parts = [
-        _headline(result),
-        listing(["", "Name", "Declared", "Inferred"], interface, "<<<<"),
-        listing(["Dimension", "Counted at", "The graph allows"], dimensions, "<><"),
-        [
-            f"Shapes: the inputs' sizes determine {resolved:,} of {plural(len(result.values), 'value')}.",
-            *listing(["Value" if everything else "Undetermined value", "Made by", "Type"], values, "<<<"),
-        ],
-        listing(["Operator", "Count", "Arithmetic", "Traffic", "Weights"], operators, "<"),
-        [
-            f"Shuffles: {_tally(result.shuffles)}. After optimizing for {result.target}: {_tally(remaining)}.",
-            *findings([(_describe(s), f"Why it stays: {s.reason}.", s.node) for s in remaining]),
-        ],
-        [f"Fusion groups: {len(result.fusion_groups):,}.", *listing(["Elementwise kernel", "Times"], groups, "<")],
-        [
-            f"TensorRT blockers: {len(result.blockers) or 'none known'}.",
-            *findings([(f"{b.op}: {b.problem}.", b.remedy, b.node) for b in result.blockers]),
-        ],
+    remaining = result.remaining_shuffles
+    shuffles = f"Shuffles: {_tally(result.shuffles)}. After optimizing for {result.target}: {_tally(remaining)}."
+    kernels = Counter(" ".join(group.ops) for group in result.fusion_groups).most_common()
+    fusion = f"Fusion groups: {len(result.fusion_groups):,}."
+    blockers = f"TensorRT blockers: {len(result.blockers) or 'none known'}."
+    sections = [
+        Section("", _totals(result)),
+        Section("Interface", table(["", "Name", "Declared", "Inferred"], interface, "<<<<")),
+        Section("Dimensions", table(["Dimension", "Counted at", "The graph allows"], dimensions, "<><")),
+        Section("Shapes", [shapes, *table([value_heading, "Made by", "Type"], values, "<<<")]),
+        Section("Operators", table(["Operator", "Count", "Arithmetic", "Traffic", "Weights"], operators)),
+        Section("Shuffles", [shuffles, *items(_remaining_shuffles(remaining, verbose))]),
+        Section("Fusion groups", [fusion, *table(["Elementwise kernel", "Times"], kernels)]),
+        Section("TensorRT blockers", [blockers, *items(tensorrt.blockers(result.blockers, verbose))]),
     ]
-    return "\n\n".join("\n".join(lines) for lines in parts if lines)
+    return Report("inspect", str(result.model or "Model"), sections)
 
 
-def _shorten(everything: bool, items: list[str], most: int) -> list[str]:
-    if everything or len(items) <= most + 1:
-        return items
-    return [*items[:most], f"and {len(items) - most:,} more (--all)"]
+def _shown(count: int, verbose: bool) -> int:
+    return count if verbose or count <= _MOST_ROWS + 1 else _MOST_ROWS
 
 
-def _headline(result: InspectResult) -> list[str]:
+def _rest(count: int) -> list[str]:
+    return [f"and {count:,} more (--all)"] if count else []
+
+
+def _remaining_shuffles(shuffles: Sequence[Shuffle], verbose: bool) -> list[Item]:
+    """Shuffles that are alike share an item. The largest copies come first."""
+    nodes: dict[tuple[str, str], list[str]] = {}
+    for shuffle in sorted(shuffles, key=lambda each: (each.view is not False, -(each.bytes or 0))):
+        nodes.setdefault((_describe(shuffle), shuffle.reason), []).append(shuffle.node)
+    limit = None if verbose else _MOST_NAMED
+    return [
+        Item(f"{len(names):,} × {what}", [f"At {first_few(names, limit)}", f"Why it stays: {reason}."])
+        for (what, reason), names in nodes.items()
+    ]
+
+
+def _totals(result: InspectResult) -> list[str]:
     opsets = ", ".join(f"{domain} {version}" for domain, version in result.opsets.items())
     least = "" if all(value.resolved for value in result.values) else "at least "
     totals = f"{least}{_flops(result.flops) or '0 FLOP'} and {byte_size(result.traffic_bytes)} of traffic before fusion"
     return [
-        plain(f"{result.model or 'Model'}: IR {result.ir_version}, {opsets}"),
+        f"{result.model or 'Model'}: IR {result.ir_version}, {opsets}",
         f"{plural(result.nodes, 'node')}, {byte_size(result.weight_bytes)} of weights, {totals}",
     ]
 

@@ -1,44 +1,79 @@
-"""A conversion to mixed precision, for the terminal."""
+"""What converting to 16 bits or quantizing did, and the quality of a lossy model."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from onnxopt.report.text import plain, plural
+from onnxopt.report.blocks import Block, Item, Section, Table
+from onnxopt.report.text import first_few, groups, plural
 
 if TYPE_CHECKING:
     from onnxopt.precision.half.conversion import Conversion, Kept
+    from onnxopt.precision.quantization.results import Quantization
+    from onnxopt.runtime.quality import Quality
 
-_NAMED = 8
-
-
-def _overall(conversion: Conversion) -> str:
-    if conversion.error is None:
-        return "No float output was measured." if conversion.outputs else "The error was not measured."
-    cosine = "" if conversion.cosine is None else f" and the cosine {conversion.cosine:.6f}"
-    return f"Against fp32, the error is {conversion.error:.2g}{cosine}."
+MEASURES = {"Centred cosine": "cosine", "Agreement": "agreement", "Overlap": "overlap"}
+_MOST_NAMED = 8
 
 
-def _by_output(conversion: Conversion) -> Iterator[str]:
-    """What the overall figures do not tell."""
-    for output in conversion.outputs:
-        if output.changed is not None and output.elements is not None:
-            yield f"  {output.output}: {output.changed:,} of {plural(output.elements, 'element')} changed"
-    if conversion.unmeasured:
-        yield f"  Not measured: {', '.join(output.output for output in conversion.unmeasured)}"
+def conversion(result: Conversion, verbose: bool) -> Section:
+    if result.error is None:
+        error = "No float output was measured." if result.outputs else "The error was not measured."
+    else:
+        cosine = "" if result.cosine is None else f" and the cosine {result.cosine:.6f}"
+        error = f"Against fp32, the error is {result.error:.2g}{cosine}."
+    details = [
+        f"{output.output}: {output.changed:,} of {plural(output.elements, 'element')} changed"
+        for output in result.outputs
+        if output.changed is not None and output.elements is not None
+    ]
+    if result.unmeasured:
+        details.append(f"Not measured: {', '.join(output.output for output in result.unmeasured)}")
+    details += _by_reason("In fp32", result.kept, verbose)
+    counts = f"{plural(result.converted, 'node')} converted, with {plural(result.casts, 'new cast')}"
+    return Section("Precision", [Item(f"{result.precision}: {counts}. {error}", details)])
 
 
-def render(conversion: Conversion) -> str:
-    counts = f"{plural(conversion.converted, 'node')} converted, with {plural(conversion.casts, 'new cast')}"
-    lines = [f"{conversion.precision}: {counts}. {_overall(conversion)}", *map(plain, _by_output(conversion))]
-    return "\n".join([*lines, *by_reason("In fp32", conversion.kept)])
+def quantization(result: Quantization, verbose: bool) -> Section:
+    blocks: list[Block] = []
+    if result.abandoned:
+        blocks.append(f"{result.precision}: nothing is quantized, because {result.abandoned}.")
+    else:
+        forms = ", ".join(f"{count:,} in {name}" for name, count in result.forms.items())
+        blocks.append(f"{result.precision}: {forms}. The weights are {result.size:.2f} of the input's size.")
+        if result.speedup is not None:
+            blocks.append(f"It runs {result.speedup:.2f}× as fast as this target's fp32 model.")
+        if added := ", ".join(result.contrib_operators):
+            blocks.append(f"It now has com.microsoft operators, which only ONNX Runtime runs: {added}.")
+        calibration, held_back = plural(result.calibration_feeds, "sample"), plural(result.held_back_feeds, "sample")
+        blocks.append(f"It was calibrated on {calibration}. The error is that on {held_back} held back.")
+    blocks += measures(result.outputs)
+    blocks += _by_reason("Not quantized", result.wide, verbose)
+    return Section("Quantization", blocks)
 
 
-def by_reason(state: str, nodes: Sequence[Kept]) -> Iterator[str]:
+def measures(outputs: Sequence[Quality]) -> list[Block]:
+    """A table of each output's quality. Outputs with similar names share a row."""
+    rows = []
+    for name, alike in groups((output.output, output.kind, output) for output in outputs):
+        error = max(each.error for each in alike)
+        rows.append((name, alike[0].kind, f"{alike[0].rows:,}", *worst_measures(alike).values(), f"{error:.2g}"))
+    return [Table(["Output", "Kind", "Rows", *MEASURES, "Relative error"], rows, "<<")] if rows else []
+
+
+def worst_measures(outputs: Sequence[Quality]) -> dict[str, str]:
+    """Each measure's lowest value, by its heading. It is blank where no output has it."""
+    found = {}
+    for heading, name in MEASURES.items():
+        figures = [figure for output in outputs if (figure := getattr(output, name)) is not None]
+        found[heading] = f"{min(figures):.4f}" if figures else ""
+    return found
+
+
+def _by_reason(state: str, nodes: Sequence[Kept], verbose: bool) -> list[str]:
     names: dict[str, list[str]] = {}
     for kept in nodes:
         names.setdefault(kept.reason, []).append(kept.node)
-    for reason, some in names.items():
-        more = f" and {len(some) - _NAMED} more" if len(some) > _NAMED else ""
-        yield plain(f"  {state}, because {reason}: {', '.join(some[:_NAMED])}{more}")
+    limit = None if verbose else _MOST_NAMED
+    return [f"{state}, because {reason}: {first_few(some, limit)}" for reason, some in names.items()]

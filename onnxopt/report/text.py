@@ -1,38 +1,20 @@
-"""Plain text for terminals. Nothing here interprets markup, so a name from a model is only ever a name."""
+"""Names, numbers and lists as short plain text."""
 
 from __future__ import annotations
 
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+T = TypeVar("T")
+H = TypeVar("H", bound=Hashable)
+_SMALLEST_GROUP = 4
 
 
 def plain(text: object) -> str:
-    """One line in which control characters, such as a terminal's escapes, are spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
-
-
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]], align: str = "") -> str:
-    """Columns under a rule. `align` has "<" or ">" for each column; by default only the first is set left.
-
-    The last cell of a short row runs on over the remaining columns.
-    """
-    lines = [[plain(cell) for cell in row] for row in (headers, *rows)]
-    sized = [line if len(line) == len(headers) else line[:-1] for line in lines]
-    widths = [max(_width(line[i]) for line in sized if i < len(line)) for i in range(len(headers))]
-    lines.insert(1, ["-" * width for width in widths])
-    sides = (align or "<").ljust(len(headers), ">")
-    return "\n".join("  ".join(map(_pad, line, widths, sides)).rstrip() for line in lines)
-
-
-def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
-
-
-def _pad(text: str, width: int, side: str) -> str:
-    padding = " " * (width - _width(text))
-    return text + padding if side == "<" else padding + text
+    """One line in which control characters, such as a terminal's escapes, are written as Python writes them."""
+    line = str(text)
+    return line if line.isprintable() else "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
 def byte_size(count: float) -> str:
@@ -47,5 +29,53 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def milliseconds(number: float | None) -> str:
+    if number is None:
+        return ""
+    return f"{number:.3g}" if number < 999.5 else f"{number:,.0f}"
+
+
 def sizes(by_symbol: Mapping[str, int]) -> str:
-    return plain(" ".join(f"{name}={size}" for name, size in by_symbol.items()))
+    return " ".join(f"{name}={size}" for name, size in by_symbol.items())
+
+
+def first_few(names: Sequence[str], limit: int | None) -> str:
+    shown = names[:limit]
+    hidden = len(names) - len(shown)
+    return ", ".join(shown) + (f" and {hidden:,} more" if hidden else "")
+
+
+def groups(rows: Iterable[tuple[str, Hashable, T]]) -> list[tuple[str, list[T]]]:
+    """Group rows of a name, a key and an item. Similar names with one key become one, such as `past.*.key (12)`."""
+    rows = list(rows)
+    members: dict[Hashable, dict[str, T]] = {}
+    for name, key, item in rows:
+        members.setdefault((key, _outline(name)), {})[name] = item
+    shortened = []
+    for name, key, item in rows:
+        group = members[key, _outline(name)]
+        if len(group) < _SMALLEST_GROUP:
+            shortened.append((name, [item]))
+        elif name == next(iter(group)):
+            shortened.append((f"{_pattern(list(group))} ({len(group)})", list(group.values())))
+    return shortened
+
+
+def grouped(rows: Iterable[tuple[str, H]]) -> list[tuple[str, H]]:
+    """Similar names with equal values become one."""
+    return [(name, values[0]) for name, values in groups((name, value, value) for name, value in rows)]
+
+
+def _parts(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+|.", name, re.DOTALL)
+
+
+def _outline(name: str) -> Hashable:
+    parts = _parts(name)
+    return len(parts), *parts[:1]
+
+
+def _pattern(names: Sequence[str]) -> str:
+    """A * stands where the names differ, as in --shape."""
+    columns = zip(*map(_parts, names), strict=True)
+    return re.sub(r"\*([\W_]?\*)+", "*", "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns))

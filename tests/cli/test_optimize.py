@@ -40,7 +40,7 @@ def test_help_imports_nothing_heavy():
 
 
 def test_an_unverified_run_imports_no_runtime():
-    heavy = {"onnxruntime", "onnx_graphsurgeon", "onnx_ir", "tensorrt_rtx", "rich"}
+    heavy = {"onnxruntime", "onnx_graphsurgeon", "onnx_ir", "tensorrt_rtx", "rich.console"}
     heavy |= {"onnxopt.optimizer.explanation", "onnxopt.report.explanation"}
     assert not heavy & imported_by(["optimize", "m.onnx", "--no-verify"])
 

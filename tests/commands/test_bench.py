@@ -3,10 +3,10 @@ import json
 import pytest
 
 import onnxopt
-from onnxopt.report.bench import render
+from onnxopt.report.bench import report as report_of
 from onnxopt.runtime import contest
 from onnxopt.runtime.gpu.driver import find_gpu
-from tests.examples import AFFINE, MODELS, cli, normal, write
+from tests.examples import AFFINE, MODELS, cli, normal, printed, write
 from tests.runtime import faults
 from tests.tensorrt_support import needs_rtx
 
@@ -49,7 +49,7 @@ def test_several_models_are_compared_with_the_first(tmp_path):
     assert [row.agrees for row in result.rows] == [True, False, None, None]
     assert result.rows[1].outputs[0].max_abs == pytest.approx(6) and "'y' differs" in result.warnings[0]
     assert "my:Op" in result.rows[2].problem and "invalid dimensions" in result.rows[3].problem
-    assert "DIFFER" in render(result) and "not run" in render(result)
+    assert "DIFFER" in printed(report_of(result)) and "not run" in printed(report_of(result))
 
 
 def test_random_outputs_are_timed_but_not_compared(tmp_path):

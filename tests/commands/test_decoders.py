@@ -8,7 +8,7 @@ import pytest
 import onnxopt
 from onnxopt.arguments import by_pattern
 from onnxopt.errors import InputError
-from onnxopt.report.groups import grouped
+from onnxopt.report.text import grouped
 from onnxopt.runtime.recording import record
 from onnxopt.session import Feeding, Session
 from tests.examples import MODELS, cli, normal, write

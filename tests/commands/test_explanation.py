@@ -6,10 +6,16 @@ import pytest
 import onnxopt
 from onnxopt import pipeline
 from onnxopt.report import explanation as report
-from onnxopt.report.html import optimize_page
-from tests.examples import MODELS, cli, normal, parse
+from onnxopt.report import html, optimize
+from tests.examples import MODELS, cli, normal, parse, printed
 
 CONV = MODELS / "conv_block.onnx"
+
+
+def told(explanation):
+    return printed(report.parts(explanation, verbose=False))
+
+
 SCALED = """g (float[64, 8] x) => (float[64, 8] y) <float two = {2}> {
     product = MatMul (x, w)  same = Identity (product)  scaled = Mul (same, two)  y = Tanh (scaled)
 }"""
@@ -64,11 +70,11 @@ def test_the_story_of_a_pass_has_its_refusals_with_what_they_would_cost():
     assert explanation.rewrites and {refusal.pass_name for refusal in explanation.refusals} == {"shuffles"}
     assert all("shuffles" in [r.pass_name, *(f.pass_name for f in r.follow_ups)] for r in explanation.rewrites)
     assert any(refusal.cost_after for refusal in explanation.refusals)
-    assert "if it were made" in report.render(explanation)
+    assert "if it were made" in told(explanation)
 
 
 def test_a_skipped_pass_has_no_story():
-    assert "No rule was applied or refused" in report.render(explain(scaled(), "affine", skip=["affine"]))
+    assert "No rule was applied or refused" in told(explain(scaled(), "affine", skip=["affine"]))
 
 
 def test_an_unknown_name_is_an_error_before_the_work(tmp_path):
@@ -115,14 +121,14 @@ def test_the_model_is_still_required(arguments):
 def test_names_are_only_text():
     name = "<script>[bold]\x1b[2J"
     result = onnxopt.optimize(scaled(name), explain=name, verify=False)
-    text, page = report.render(result.explanation), optimize_page(result, None)
+    text, page = told(result.explanation), html.write(optimize.report(result, verbose=True))
     assert "<script>[bold]\\x1b[2J (MatMul)" in text and "\x1b" not in text
     assert "&lt;script&gt;[bold]\\x1b[2J (MatMul)" in page and "<script" not in page
-    assert report.ESTIMATES in text and report.ESTIMATES in page
+    assert "Costs are estimates" in text and "Costs are estimates" in page
 
 
 def test_a_deep_model_does_not_flood_the_terminal():
     body = " ".join(f"b{i} = Identity (a{i}) a{i + 1} = Sin (b{i})" for i in range(200))
     explanation = explain(parse(f"g (float[4] a0) => (float[4] a200) {{ {body} }}"))
-    text = report.render(explanation)
+    text = told(explanation)
     assert len(at_nodes(explanation)) == 200 and len(text.splitlines()) < 20 and "197 more of noop/" in text

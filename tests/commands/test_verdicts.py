@@ -91,7 +91,7 @@ def test_a_random_output_does_not_shield_the_others(tmp_path):
     assert [node.op_type for node in result.model.graph.node if node.output == ["y"]] == ["Neg"]
     assert not result.verified and list(result.verification.left_out) == ["noise"]
     summary = cli("optimize", write(tmp_path / "m.onnx", text)).stdout
-    assert "In 1 output it agrees" in summary and "Not judged: the output 'noise'" in summary
+    assert "In 1 output it agrees" in summary and "Not compared: the output 'noise'" in summary
 
 
 def test_an_output_that_real_inputs_leave_blank_is_named():

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import onnxopt
-from onnxopt.report.bench import render
+from onnxopt.report.bench import report as report_of
 from onnxopt.runtime.settings import Settings
 from onnxopt.targets.tensorrt.runtime.loaders import chain_on_gpu
-from tests.examples import cli
+from tests.examples import cli, printed
 from tests.gpu.models import BRANCH, WASTEFUL
 from tests.gpu.simulation.cuda import NODE_SECONDS
 from tests.tensorrt_support import DENSE, needs_no_gpu, saved
@@ -50,7 +50,7 @@ def test_bench_compares_compute_time_on_both_backends(simulate, tmp_path):
     assert [row.kernels for row in result.rows[4:]] == [4, 2]
     assert {entry["use_tf32"] for entry in machine.recorded("session") if "use_tf32" in entry} == {"0"}
     assert not any("TF32" in entry["flags"] for entry in machine.recorded("build"))
-    assert "Compute ms" in render(result) and result.environment["gpu"] == "Simulated 89"
+    assert "Compute ms" in printed(report_of(result)) and result.environment["gpu"] == "Simulated 89"
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import pytest
 
 import onnxopt
 from onnxopt.optimizer.verification import engines
-from onnxopt.report.optimize import render
+from onnxopt.report.optimize import report as report_of
 from onnxopt.runtime.runner import RunError
-from tests.examples import cli, normal
+from tests.examples import cli, normal, printed
 from tests.tensorrt_support import DENSE, saved
 
 TRANSPOSED = "g (float[8,N] x) => (float[N,4] y) <float[8,4] w = ?> { t = Transpose(x) y = MatMul(t, w) }"
@@ -20,7 +20,7 @@ def test_the_engine_is_built_for_both_feeds_and_run(simulate, tmp_path):
     simulate()
     result = optimize(tmp_path)
     assert result.verified and result.after.operators == {"Gemm": 1}
-    assert "builds it for 2 feeds, and the engine's outputs agree" in render(result)
+    assert "builds it for 2 samples, and the engine's outputs agree" in printed(report_of(result))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,11 @@ def test_the_pass_that_tensorrt_objects_to_is_left_out(simulate, tmp_path, fault
 def test_no_pass_is_blamed_for_what_the_original_has_too(simulate, tmp_path):
     simulate(faults={"Relu": "does not build", "Sin": "wrong values"})
     result = optimize(tmp_path, DENSE)
-    assert result.verified and not result.dropped and "builds neither the original nor the result" in render(result)
+    assert (
+        result.verified
+        and not result.dropped
+        and "builds neither the original nor the result" in printed(report_of(result))
+    )
     result = optimize(tmp_path, DENSE.replace("Relu", "Sin"))
     assert not result.dropped and "differs in TensorRT" in result.verification.reason
 
@@ -102,10 +106,14 @@ def test_without_tensorrt_it_has_no_say(simulate, tmp_path):
     simulate(edition=None)
     result = optimize(tmp_path)
     assert result.verified and result.verification.tensorrt is None
-    assert not result.strict_failures and "TensorRT is not installed, so the result was not built" in render(result)
+    assert not result.strict_failures and "TensorRT is not installed, so the result was not built" in printed(
+        report_of(result)
+    )
 
 
 def test_without_tensorrt_strict_goes_by_the_known_blockers(simulate, tmp_path):
     simulate(edition=None)
     result = optimize(tmp_path, "g (float[8] x) => (float[?] y) { y = Unique(x) }")
-    assert result.strict_failures == ("TensorRT does not build the result",) and "has no Unique" in render(result)
+    assert result.strict_failures == ("TensorRT does not build the result",) and "has no Unique" in printed(
+        report_of(result)
+    )

@@ -79,7 +79,7 @@ def test_junit_is_well_formed(folder):
 def test_markdown_renders_names_as_they_are(folder):
     rendered = MarkdownIt("commonmark").enable("table").render((folder / "check.md").read_text("utf-8"))
     tags = set(re.findall(r"<(\w+)", rendered))
-    assert tags == {"h2", "h3", "table", "thead", "tbody", "tr", "th", "td", "code", "pre"}
+    assert tags == {"h2", "h3", "table", "thead", "tbody", "tr", "th", "td", "code", "pre", "p"}
     assert FILE in html.unescape(rendered) and repr(HOSTILE) in html.unescape(rendered)
 
 

@@ -1,22 +1,46 @@
 import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+import pytest
+from markdown_it import MarkdownIt
 
+from onnxopt.report import html, markdown, terminal
+from onnxopt.report.blocks import Chapter, Item, Message, Report, Section, Table
 from onnxopt.report.json import dumps
-from onnxopt.report.text import byte_size, table
+from onnxopt.report.text import byte_size, plain
+from tests.examples import printed
 
 
 def test_names_stay_plain_text_and_columns_line_up():
     rows = [("\x1b[31m[b]\n", 1), ("名前", 100), ("a reason that runs on and on",)]
-    assert table(["Name", "N"], rows).splitlines() == [
+    assert printed([Section("", [Table(["Name", "N"], rows)])]).splitlines() == [
         "Name             N",
         "-------------  ---",
         "\\x1b[31m[b]\\n    1",
         "名前           100",
         "a reason that runs on and on",
     ]
+
+
+def everywhere(text):
+    """A report with this text in every place that takes one."""
+    table = Table([text, text], [[text, text], [text]])
+    blocks = [text, table, Item(text, [text], {text: text}), table, Message(text, is_failure=True), table]
+    return Report("check", text, [Chapter(text, [Section(text, blocks)])], [text], warnings=[text])
+
+
+@pytest.mark.parametrize("text", ["<b>x</b>", "*a* [b](c)", "a|b", "# x", "`` `", "\x1b[2J\n\n- x", "www.a.com", "@a"])
+def test_no_writer_takes_text_for_markup(text):
+    report = everywhere(text)
+    assert all(line.isprintable() for line in terminal.write(report).split("\n"))
+    assert re.findall(r"<\w+", html.write(report)) == re.findall(r"<\w+", html.write(everywhere("x")))
+    tokens = MarkdownIt("commonmark").enable("table").parse(markdown.write(report))
+    tokens += [child for token in tokens for child in token.children or ()]
+    assert {token.content.strip() for token in tokens if token.type == "text"} <= {"", "onnxopt check:"}
+    assert plain(text).replace("|", r"\x7c") in [token.content for token in tokens if token.type == "code_inline"]
 
 
 def test_byte_sizes():
