@@ -19,12 +19,12 @@ if TYPE_CHECKING:
     from onnxopt.commands.doctor import doctor as doctor
     from onnxopt.commands.inspect import InspectResult as InspectResult
     from onnxopt.commands.inspect import inspect as inspect
+    from onnxopt.commands.optimize import optimize as optimize
     from onnxopt.commands.partition import PartitionResult as PartitionResult
     from onnxopt.commands.partition import partition as partition
     from onnxopt.ops.custom import TensorType as TensorType
     from onnxopt.ops.custom import shape_function as shape_function
-    from onnxopt.optimizer import OptimizeResult as OptimizeResult
-    from onnxopt.optimizer import optimize as optimize
+    from onnxopt.optimizer.results import OptimizeResult as OptimizeResult
     from onnxopt.runtime.settings import EngineOptions as EngineOptions
     from onnxopt.targets.tensorrt.build import BuildResult as BuildResult
 
@@ -38,7 +38,7 @@ _EXPORTS = {
     "onnxopt.commands.compare": ("compare", "CompareResult"),
     "onnxopt.commands.doctor": ("doctor", "DoctorResult"),
     "onnxopt.commands.inspect": ("inspect", "InspectResult"),
-    "onnxopt.optimizer": ("optimize", "OptimizeResult"),
+    "onnxopt.commands.optimize": ("optimize", "OptimizeResult"),
     "onnxopt.commands.partition": ("partition", "PartitionResult"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}

@@ -1,12 +1,13 @@
-"""The spellings of sizes on the command line. Nothing heavy is imported here."""
+"""Reads the sizes, names and values that users type. Nothing heavy is imported here."""
 
 from __future__ import annotations
 
 import difflib
 import fnmatch
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from onnxopt.errors import InputError
 
@@ -129,3 +130,45 @@ def parse_order(order: str | Sequence[int]) -> tuple[int, ...]:
             "A blocked or padded format cannot be declared as an order."
         )
     return axes
+
+
+def parse_size(text: str) -> list[tuple[str, int | SizeRange]]:
+    """NAME=SIZE or NAME=MIN:OPT:MAX."""
+    name, sizes = parse_sweep(text)
+    if isinstance(sizes, SizeRange):
+        return [(name, sizes)]
+    if len(sizes) != 1:
+        raise InputError(f"{text!r} has several sizes. Give one, as in batch=8.")
+    return [(name, sizes[0])]
+
+
+def parse_bound(text: str) -> list[tuple[str, float]]:
+    name, _, least = text.partition("=")
+    try:
+        return [(name.strip(), float(least))]
+    except ValueError:
+        raise InputError(f"Cannot read the bound {text!r}. Write it as in cosine=0.995.") from None
+
+
+def parse_kind(text: str) -> list[tuple[str, str]]:
+    name, _, kind = text.rpartition("=")
+    if not name:
+        raise InputError(f"Cannot read {text!r}. Write it as OUTPUT=KIND, as in logits=scores.")
+    return [(name, kind)]
+
+
+def parse_assignment(text: str) -> list[tuple[str, Any]]:
+    name, equals, value = text.partition("=")
+    if not name or not equals:
+        raise InputError(f"Cannot read {text!r}. Write it as NAME=VALUE, as in rate=16000 or scales=[1,2].")
+    try:
+        return [(name, json.loads({"True": "true", "False": "false"}.get(value, value)))]
+    except (ValueError, RecursionError):
+        return [(name, value)]
+
+
+def parse_layout(text: str) -> list[tuple[str, tuple[int, ...]]]:
+    name, _, order = text.rpartition(":")
+    if not name:
+        raise InputError(f"Cannot read the layout {text!r}. Write it as NAME:0,2,3,1 or NAME:nhwc.")
+    return [(name, parse_order(order))]

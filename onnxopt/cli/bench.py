@@ -21,8 +21,7 @@ from onnxopt.cli.console import Console, command
     type=click.Choice(["ort-cpu", "ort-cuda", "tensorrt"]),
     help="Repeatable.  [default: all that work here]",
 )
-@options.inputs
-@options.shapes
+@options.flags("inputs", "shapes")
 @options.named_values(
     "--dim",
     "dims",
@@ -31,9 +30,9 @@ from onnxopt.cli.console import Console, command
     help="Sizes of a dimension, each timed. MIN:OPT:MAX is an engine's range, timed at OPT.",
 )
 @tensorrt_options.shape_bounds
-@options.target
-@options.pass_selection
-@tensorrt_options.inner_precision
+@options.flags("target", "passes", "skip")
+@tensorrt_options.half_precision
+@options.flags("max_error")
 @click.option("--threads", type=click.IntRange(0, 1024), default=1, help="On the CPU; 0 for all cores.  [default: 1]")
 @options.amount("--seconds", default=3.0, show_default=True, help="How long to time each backend at each size.")
 @options.amount("--warm-up", "warm_up_ms", metavar="MS", help="The least warm-up.  [default: 200 on a GPU]")
@@ -45,8 +44,7 @@ from onnxopt.cli.console import Console, command
     "--use-profile", "engine_profile", type=click.IntRange(0), metavar="N", help="An engine's profile to use."
 )
 @click.option("--runtime-cache", type=options.PATH, help="Read and update this cache of compiled kernels (RTX).")
-@options.tolerances
-@options.custom_op_libs
+@options.flags("rtol", "atol", "custom_op_libs")
 @tensorrt_options.engine
 @reports.html
 def bench(console: Console, models: tuple[Path, ...], report: Path | None, **arguments: Any) -> int:

@@ -16,7 +16,8 @@ from onnxopt.cli.console import Console, command
 @click.option("-o", "--output", type=options.PATH, help="Where to write the engine. By default NAME.engine.")
 @tensorrt_options.profile
 @tensorrt_options.further_profiles
-@tensorrt_options.precision
+@tensorrt_options.half_precision
+@options.flags("max_error", "convert_io")
 @tensorrt_options.engine
 @click.option("--save", type=options.PATH, metavar="FOLDER", help="Keep the smallest subgraph that fails to build.")
 def build(console: Console, model: Path, output: Path | None, **settings: Any) -> int:

@@ -32,7 +32,7 @@ def _shard(context: click.Context, parameter: click.Parameter, text: str) -> tup
 @reports.file_option("--markdown", "markdown", help="Write Markdown to this file. GITHUB_STEP_SUMMARY always gets it.")
 @reports.html
 @click.option("--target", type=click.Choice(TARGETS), help="The runtime to optimize for.")
-@options.feeds
+@options.flags("inputs", "shapes", "dims")
 def check(
     console: Console,
     models: tuple[str, ...],

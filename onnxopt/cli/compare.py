@@ -14,10 +14,7 @@ from onnxopt.cli.console import Console, command
 @command
 @click.argument("first", metavar="A", type=options.PATH)
 @click.argument("second", metavar="B", type=options.PATH)
-@options.feeds
-@options.tolerances
-@options.quality
-@options.custom_op_libs
+@options.flags("inputs", "shapes", "dims", "rtol", "atol", "bounds", "kinds", "custom_op_libs")
 @click.option(
     "--save", type=options.PATH, metavar="FOLDER", help="Keep the smallest failing subgraphs and their inputs."
 )

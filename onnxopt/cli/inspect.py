@@ -13,8 +13,7 @@ from onnxopt.cli.console import Console, command
 
 @command
 @click.argument("model", type=options.PATH)
-@options.target
-@options.feeds
+@options.flags("target", "inputs", "shapes", "dims")
 @click.option("--all", "everything", is_flag=True, help="List every value's shape, and cut no list short.")
 def inspect(console: Console, model: Path, everything: bool, **arguments: Any) -> None:
     """Show MODEL's shapes, costs, shuffles, fusion groups and TensorRT blockers.

@@ -18,8 +18,7 @@ from onnxopt.cli.console import Console, command
 @click.option("--min-size", type=click.IntRange(1), help="The fewest nodes worth an engine.  [default: 5]")
 @options.names("--exclude", help="Nodes or operators to run outside TensorRT.")
 @tensorrt_options.profile
-@options.tolerances
-@options.custom_op_libs
+@options.flags("rtol", "atol", "custom_op_libs")
 @tensorrt_options.engine
 def partition(console: Console, model: Path, output: Path, **settings: Any) -> None:
     """Cut a model into pieces that TensorRT builds and pieces that it cannot.

@@ -15,7 +15,7 @@ from onnxopt.errors import OnnxoptError
 
 if TYPE_CHECKING:
     from onnxopt.commands.bench import BenchResult
-    from onnxopt.optimizer import OptimizeResult
+    from onnxopt.optimizer.results import OptimizeResult
     from onnxopt.report.blocks import Report
 
 R = TypeVar("R")

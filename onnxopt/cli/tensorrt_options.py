@@ -13,6 +13,7 @@ from onnxopt.arguments import parse_dim, parse_shapes
 from onnxopt.cli import options
 from onnxopt.cli.console import Console
 from onnxopt.errors import InputError
+from onnxopt.options import HALF_PRECISIONS
 from onnxopt.runtime.settings import HARDWARE_LEVELS, EngineOptions
 
 TRTEXEC = {
@@ -69,23 +70,11 @@ def _shapes(flag: str, name: str, which: str, *aliases: str) -> options.Decorato
     )
 
 
-def _precisions(*names: str, help: str) -> options.Decorator:
-    return options.combine(
-        click.option("--precision", type=click.Choice(("fp32", "fp16", "bf16", *names)), default="fp32", help=help),
-        options.amount(
-            "--max-error", help="Keep enough nodes in fp32 for this error, relative to each output's scale."
-        ),
-    )
-
-
-_convert_io = click.option("--convert-io", is_flag=True, help="Give the fp32 inputs and outputs the 16-bit type too.")
-inner_precision = _precisions(help="Write mixed precision into the graph. What would overflow stays in fp32.")
-precision = options.combine(inner_precision, _convert_io)
-any_precision = options.combine(
-    _precisions("int8", "fp8", "int4", help="Write fewer bits into the graph. Below 16 it takes real --inputs."),
-    _convert_io,
-    click.option("--keep", multiple=True, metavar="NODE", help="Keep a node in fp32. * matches any text. Repeatable."),
-    options.quality,
+half_precision = click.option(
+    "--precision",
+    type=click.Choice(("fp32", *HALF_PRECISIONS)),
+    default="fp32",
+    help="Write mixed precision into the graph. What would overflow stays in fp32.",
 )
 dim_ranges = options.named_values(
     "--dim",
@@ -98,7 +87,7 @@ shape_bounds = options.combine(
     _shapes("--min-shape", "min_shapes", "least"), _shapes("--max-shape", "max_shapes", "greatest")
 )
 profile = options.combine(
-    options.inputs, _shapes("--opt-shape", "shapes", "typical", "--shape"), shape_bounds, dim_ranges
+    options.flags("inputs"), _shapes("--opt-shape", "shapes", "typical", "--shape"), shape_bounds, dim_ranges
 )
 further_profiles = click.option(
     "--add-profile",

@@ -10,16 +10,16 @@ from pathlib import Path
 from onnxopt import data as feeds
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.commands.diagnosis import FAILING, Failure, diagnose
-from onnxopt.data.files import Inputs
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError
 from onnxopt.graph import Model, load, save
+from onnxopt.options import InputOptions, Inputs, StrPath
 from onnxopt.precision.half import conversion as half
 from onnxopt.precision.request import Request
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.settings import EngineOptions
-from onnxopt.session import Feeding, Session, StrPath
+from onnxopt.session import Session
 from onnxopt.session.sources import ModelLike
 from onnxopt.targets.tensorrt.build import BuildResult, build_file, ranges_of, unasked_sizes
 from onnxopt.targets.tensorrt.limits import find_blockers
@@ -71,7 +71,7 @@ def build(
         Request(precision, max_error, convert_io).refuse_quantized(),
         engine_options or EngineOptions(),
     )
-    feeding = Feeding(inputs=inputs, shapes=shapes, min_shapes=min_shapes, max_shapes=max_shapes, dims=dims)
+    feeding = InputOptions(inputs=inputs, shapes=shapes, min_shapes=min_shapes, max_shapes=max_shapes, dims=dims)
     with Session(model, feeding, progress=progress) as session:
         return _build(session, None if output is None else Path(output), profiles, request, options, save)
 

@@ -17,13 +17,13 @@ from onnxopt.analysis.views import views
 from onnxopt.commands.declarations import declared_inputs, declared_outputs, dtype_name
 from onnxopt.commands.diagnosis import legalize, with_remedies
 from onnxopt.data.axes import symbols_by_label
-from onnxopt.data.files import Inputs
 from onnxopt.errors import BackendUnavailableError
 from onnxopt.graph import Model, Node, Value, label
 from onnxopt.ops.crossing import SHUFFLE_OPS
+from onnxopt.options import InputOptions, Inputs
 from onnxopt.runtime import ort
 from onnxopt.runtime.isolation import Progress
-from onnxopt.session import Feeding, Session
+from onnxopt.session import Session
 from onnxopt.session.sources import ModelLike
 from onnxopt.sizing import Accepted
 from onnxopt.symbolic import is_resolved
@@ -116,7 +116,7 @@ def inspect(
     progress: Progress | None = None,
 ) -> InspectResult:
     """Describe a model without running it. To learn which shuffles must stay, a copy is optimized in memory."""
-    session = Session(model, Feeding(inputs=inputs, shapes=shapes, dims=dims))
+    session = Session(model, InputOptions(inputs=inputs, shapes=shapes, dims=dims))
     given = session.example_sizes()
     example = session.space.typical(given)
     if conflict := session.generator(given).conflict(example, next(iter(session.given), None)):

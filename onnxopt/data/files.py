@@ -11,7 +11,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -20,11 +20,8 @@ from onnx import numpy_helper
 from onnxopt.data import InputSpec, Sample, check_shapes, left_out
 from onnxopt.data.fitting import by_input_name, in_model_types
 from onnxopt.errors import InputError
+from onnxopt.options import Inputs, StrPath
 from onnxopt.runtime.runner import Feed
-
-FeedSource: TypeAlias = str | os.PathLike[str] | Feed
-Inputs: TypeAlias = FeedSource | Iterable[FeedSource] | None
-"""What the `inputs` argument of a workflow takes."""
 
 _FORMATS = "an .npz file, a test_data_set_N folder or Polygraphy's JSON, or a folder of those"
 _IN_FOLDERS = (r"test_data_set_\d+", r".*\.np[yz]", r".*\.json")  # the first that a folder has
@@ -81,7 +78,7 @@ def read_feeds(inputs: Inputs, specs: Sequence[InputSpec]) -> Iterator[Sample]:
         yield tensors
 
 
-def _expanded(source: FeedSource) -> Sequence[Path | Feed]:
+def _expanded(source: StrPath | Feed) -> Sequence[Path | Feed]:
     """The feeds' own files in a folder, or those that a pattern matches. Hidden files are left out."""
     if isinstance(source, Mapping):
         return [source]

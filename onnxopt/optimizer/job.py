@@ -20,7 +20,6 @@ from onnxopt.errors import InputError, OnnxoptError
 from onnxopt.graph.files import left_over
 from onnxopt.optimizer import recovery
 from onnxopt.optimizer.measuring.results import Gain, estimated
-from onnxopt.optimizer.options import Optimization
 from onnxopt.optimizer.plugins import apply_plugin, load_plugin
 from onnxopt.optimizer.recovery import DroppedPass, Selection, WrongResultError
 from onnxopt.optimizer.results import OptimizeResult, PassReport
@@ -28,6 +27,7 @@ from onnxopt.optimizer.tuning.choices import load_choices, save_choices
 from onnxopt.optimizer.tuning.search import Tuning, search
 from onnxopt.optimizer.verification import MismatchError, PassError, Verification, Verifier
 from onnxopt.optimizer.verification.branches import has_branches
+from onnxopt.options import Options
 from onnxopt.pipeline import Outcome, Plan
 from onnxopt.pipeline.catalog import PASSES
 from onnxopt.precision.half import conversion as half
@@ -35,6 +35,7 @@ from onnxopt.precision.half.copies import Converter
 from onnxopt.precision.quantization.results import AbandonedError
 from onnxopt.precision.request import Request
 from onnxopt.runtime import ort
+from onnxopt.runtime.comparison import Tolerance
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recording
 from onnxopt.session import Session
@@ -58,13 +59,19 @@ class _Attempt:
 class Job:
     """The rewriting can be repeated as often as tuning or the search for a fault needs."""
 
-    def __init__(self, session: Session, options: Optimization) -> None:
+    def __init__(self, session: Session, options: Options) -> None:
         self._session, self._options = session, options
+        self._request = Request.of(options)
+        self._choices = Path(options.choices) if options.choices else None
+        self._saves_to = self._choices if options.tune else None
+        self._measures = (
+            options.processor is None and options.passes is None and not options.tune and not options.choices
+        )
         self._plugins = list(map(load_plugin, options.plugins))
         self._before = summarize(session.source.open() if session.changes else session.model)
         self._opset = options.opset
         self._sizes = session.asked_sizes()
-        self._tolerance = options.verifying.tolerance
+        self._tolerance = Tolerance(options.rtol, options.atol)
         self._verifier: Verifier | None = None
         self._ready: tuple[graph.Model, Outcome] | None = None
         """What measuring has made already, for the first attempt."""
@@ -81,7 +88,7 @@ class Job:
     def run(self, output: Path | None) -> OptimizeResult:
         session, options = self._session, self._options
         self._require_usable(output)
-        if not options.precision.is_quantized:
+        if not self._request.is_quantized:
             return self._run(output, None)
         from onnxopt.optimizer.quantized import Quantized
 
@@ -90,46 +97,56 @@ class Job:
         with contextlib.suppress(AbandonedError):
             return self._run(output, quantized)
         session.warnings[:] = known_warnings
-        result = Job(session, replace(options, precision=quantized.around)).run(output)
+        result = Job(
+            session,
+            replace(
+                options,
+                precision=quantized.around.precision,
+                max_error=quantized.around.max_error,
+                keep=quantized.around.keep,
+                bounds=None,
+                kinds=quantized.around.kinds,
+            ),
+        ).run(output)
         return replace(result, quantization=quantized.result, warnings=(*result.warnings, *quantized.warnings))
 
     def _run(self, output: Path | None, quantized: Quantized | None) -> OptimizeResult:
         session, options = self._session, self._options
         question = self._question() if options.explain else None
         plan, tuning = self._plan(), None
-        if options.tuner.enabled:
+        if options.tune:
             plan, tuning = self._tune(plan)
         plan = replace(plan, trace=question is not None)
-        plan, gain = self._measure(plan) if options.measures else (plan, None)
-        if options.verifying.enabled:
+        plan, gain = self._measure(plan) if self._measures else (plan, None)
+        if options.verify:
             self._start_verifier(plan)
         elif self._sizes and (conflict := self._generator.conflict(self._sizes)):
             session.warnings.append(conflict)
-        attempt, dropped = self._rewrite_soundly(plan, None if options.precision else output)
+        attempt, dropped = self._rewrite_soundly(plan, None if self._request else output)
         if not gain or dropped:
             gain = estimated(attempt.model, attempt.outcome)
-        if options.precision and not gain.measured:  # the estimate is for fp32
+        if self._request and not gain.measured:  # the estimate is for fp32
             gain = replace(gain, speedup=None)
         conversion = None
         if quantized:
             exact = replace(plan, precision="fp32", skip=(*plan.skip, *(d.name for d in dropped if d.name in PASSES)))
             in_fp32 = functools.partial(self._rewrite, exact, None, None)
             conversion, gain = quantized.lower(attempt.model, attempt.outcome, exact, in_fp32)
-        elif options.precision:
-            conversion = half.convert(attempt.model, options.precision, self._generator, session, plan.kept)
-        if options.precision:
+        elif self._request:
+            conversion = half.convert(attempt.model, self._request, self._generator, session, plan.kept)
+        if self._request:
             self._save_lowered(attempt, plan, output)
-        if tuning and options.precision and "ort-cpu" in plan.destination.backends:
+        if tuning and self._request and "ort-cpu" in plan.destination.backends:
             gain = self._timed(attempt.model)
         if self._verifier and plan.destination.builds_engines and not self._verifier.engines:
             attempt.verification = replace(attempt.verification, blockers=_blockers(attempt.model))
-        if choices := options.tuner.saves_to:
+        if choices := self._saves_to:
             faulty = (each.name for each in dropped if each.name in PASSES)
             save_choices(replace(plan, skip=(*plan.skip, *faulty)), choices)
         if self._verifier and isinstance(recording := self._verifier.recording, Recording):
             session.warn_once(recording.refused)
         session.warnings += map(recovery.warning, dropped)
-        if options.verifying.enabled and attempt.verification.reason:
+        if options.verify and attempt.verification.reason:
             session.warnings.append(f"Not verified: {attempt.verification.reason}")
         explanation = question.answer(attempt.outcome, session.warnings) if question else None
         source, model = session.source, self._lasting(attempt.model, output)
@@ -158,7 +175,7 @@ class Job:
 
     def _require_usable(self, output: Path | None) -> None:
         """Fail before the work rather than after it."""
-        choices = self._options.tuner.saves_to
+        choices = self._saves_to
         for path in filter(None, (output, choices)):
             if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
                 raise InputError(f"Cannot write {path}: its folder is missing or read-only. Choose another place.")
@@ -175,17 +192,18 @@ class Job:
         return Question(subject, self._session.model, plugins, may_gain_nodes)
 
     def _plan(self) -> Plan:
-        tuner, plan = self._options.tuner, self._options.plan
-        if tuner.choices and not tuner.enabled:
-            plan = load_choices(tuner.choices, plan)
+        o = self._options
+        plan = Plan.of(o.target, o.passes, o.skip, o.processor)
+        if self._choices and not o.tune:
+            plan = load_choices(self._choices, plan)
             sizes = by_symbol(self._session.specs, plan.sizes)
         else:
             sizes = self._session.example_sizes()
-        request = self._options.precision
+        request = self._request
         return replace(plan, sizes=sizes, precision=request.precision, kept=request.kept_in(self._session.model))
 
     def _converter(self, plan: Plan) -> Converter:
-        return Converter(self._session, self._options.precision.around(plan.destination), self._generator, plan.kept)
+        return Converter(self._session, self._request.around(plan.destination), self._generator, plan.kept)
 
     def _tune(self, plan: Plan) -> tuple[Plan, Tuning]:
         from onnxopt.optimizer.tuning.judge import make_judge  # it brings TensorRT's adapter along
@@ -193,9 +211,7 @@ class Job:
         session = self._session
         judge = make_judge(session, self._generator, plan.destination.backends, self._converter(plan))
         build = functools.partial(self._rewrite, selection=None, progress=None)  # its stages would hide tuning's
-        return search(
-            build, judge, session.file, plan, self._options.tuner.budget, session.new_folder(), session.progress
-        )
+        return search(build, judge, session.file, plan, self._options.budget, session.new_folder(), session.progress)
 
     def _measure(self, plan: Plan) -> tuple[Plan, Gain | None]:
         """The plan that measures best. A pass that fails is for recovery to find."""
@@ -203,9 +219,9 @@ class Job:
             return plan, None
         from onnxopt.optimizer.measuring.search import Measurer, gauge_for
 
-        session, options = self._session, self._options
+        session = self._session
         if gauge := gauge_for(session, self._generator, plan, self._converter(plan)):
-            if options.precision.is_quantized and plan.destination.plans_for_host:  # its kernels are yet to change
+            if self._request.is_quantized and plan.destination.plans_for_host:  # its kernels are yet to change
                 return gauge.calibrated(plan), None
             rewrite = functools.partial(self._rewrite, selection=None, progress=session.progress)
             is_edited = bool(self._plugins) or self._opset is not None
@@ -220,7 +236,7 @@ class Job:
         from onnxopt.optimizer.measuring.gauges import CpuGauge
 
         session = self._session
-        if self._options.precision.convert_io:
+        if self._request.convert_io:
             return Gain(why_not_measured="the result takes other inputs than the original")
         gauge = CpuGauge(session, self._generator, Converter(session, Request(), self._generator, ()))
         file = session.new_folder() / "final.onnx"
@@ -250,10 +266,10 @@ class Job:
         """Rewrite, verify and save, without the rewrites or passes that give a wrong result."""
         trial = functools.partial(self._attempt, plan, None)
         final = functools.partial(self._attempt, plan, output)
-        if not self._options.verifying.recover:
+        if not self._options.recover:
             return final(self._everything(plan)), []
         # Saved choices name whole passes, and must give this very model again.
-        most_bans = 0 if self._options.tuner.saves_to else recovery.MOST_BANS
+        most_bans = 0 if self._saves_to else recovery.MOST_BANS
         return recovery.without_faults(self._everything(plan), final, trial, most_bans)
 
     def _everything(self, plan: Plan) -> Selection:

@@ -12,7 +12,7 @@ from onnxopt.errors import InputError, OnnxoptError
 from onnxopt.graph import Model
 from onnxopt.optimizer.measuring.gauges import CpuGauge
 from onnxopt.optimizer.measuring.results import Gain
-from onnxopt.optimizer.options import Optimization
+from onnxopt.options import Options
 from onnxopt.pipeline import Outcome, Plan
 from onnxopt.precision.half import conversion as half
 from onnxopt.precision.half.conversion import Conversion
@@ -30,9 +30,9 @@ Rewrite = Callable[[], tuple[Model, Outcome]]
 
 
 class Quantized:
-    def __init__(self, session: Session, options: Optimization, generator: InputGenerator, plan: Plan) -> None:
+    def __init__(self, session: Session, options: Options, generator: InputGenerator, plan: Plan) -> None:
         self._session, self._options, self._generator, self._postponed = session, options, generator, plan.postponed
-        request, target = options.precision, plan.destination
+        request, target = Request.of(options), plan.destination
         self.around = request.around(target)
         self._steps = Quantizing(session, request)
         self.warnings = self._steps.warnings
@@ -53,12 +53,18 @@ class Quantized:
     def lower(self, model: Model, outcome: Outcome, exact: Plan, in_fp32: Rewrite) -> tuple[Conversion | None, Gain]:
         """Edit the model that the passes made, or raise AbandonedError. `in_fp32` carries out the `exact` plan."""
         session, steps = self._session, self._steps
-        target = replace(exact.destination, precision=self._options.precision.precision)
+        target = replace(exact.destination, precision=self._options.precision)
         exams = steps.set_exams(model, target)
         conversion = half.convert(model, self.around, self._generator, session, exact.kept) if self.around else None
         steps.quantize(model, exams, target)
         self._respell(model, outcome, exact, exams)
-        is_timed = self._options.measures and target.plans_for_host
+        is_timed = (
+            self._options.processor is None
+            and self._options.passes is None
+            and not self._options.tune
+            and not self._options.choices
+            and target.plans_for_host
+        )
         gain = self._timed(model, outcome, in_fp32) if is_timed else Gain()
         if self.opset != self._options.opset:
             self.warnings.append(f"The model now has opset {self.opset}, which {target.precision} needs.")

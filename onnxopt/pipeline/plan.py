@@ -8,18 +8,17 @@ from dataclasses import dataclass, field, replace
 
 from onnxopt.analysis.cost.processors import PORTABLE, PROCESSORS, Processor, host_processor
 from onnxopt.errors import InputError
+from onnxopt.options import DEFAULT_TARGET, QUANTIZED
 from onnxopt.passes.engine import RewriteKey
 from onnxopt.passes.engine.review import Referee
 from onnxopt.pipeline.catalog import PASSES
-from onnxopt.targets import DEFAULT, TARGETS
+from onnxopt.targets import TARGETS
 from onnxopt.targets.target import Target, target_named
-
-QUANTIZED = ("int8", "fp8", "int4")
 
 
 @dataclass(frozen=True)
 class Plan:
-    target: str = DEFAULT
+    target: str = DEFAULT_TARGET
     passes: tuple[str, ...] | None = None
     """The passes to run; None for all."""
     skip: tuple[str, ...] = ()

@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from onnxopt.arguments import by_pattern, unknown_name
 from onnxopt.errors import InputError
 from onnxopt.graph import Model, label
-from onnxopt.pipeline.plan import QUANTIZED
-from onnxopt.precision.half.formats import FORMATS
+from onnxopt.options import PRECISIONS, QUANTIZED, Options
 from onnxopt.runtime.quality import Bounds, Quality, share_of
 from onnxopt.targets.target import Target
 
@@ -29,9 +28,14 @@ class Request:
     bounds: Mapping[str, float] = field(default_factory=dict)
     kinds: Mapping[str, str] = field(default_factory=dict)
 
+    @staticmethod
+    def of(options: Options) -> Request:
+        bounds, kinds = options.bounds or {}, options.kinds or {}
+        return Request(options.precision, options.max_error, options.convert_io, options.keep, bounds, kinds)
+
     def __post_init__(self) -> None:
-        if self.precision not in (known := ("fp32", *FORMATS, *QUANTIZED)):
-            raise InputError(f"There is no precision {self.precision!r}. Choose from {', '.join(known)}.")
+        if self.precision not in PRECISIONS:
+            raise InputError(f"There is no precision {self.precision!r}. Choose from {', '.join(PRECISIONS)}.")
         if not self and (self.max_error is not None or self.convert_io):
             raise InputError("--max-error and --convert-io need a --precision of fp16 or bf16. Add one.")
         if not self and self.keep:

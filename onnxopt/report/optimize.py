@@ -11,8 +11,8 @@ from onnxopt.report.text import byte_size, sizes
 
 if TYPE_CHECKING:
     from onnxopt.analysis.summary import Summary
-    from onnxopt.optimizer import OptimizeResult, PassReport
     from onnxopt.optimizer.measuring.results import Gain
+    from onnxopt.optimizer.results import OptimizeResult, PassReport
     from onnxopt.optimizer.tuning.search import Change, Tuning
 
 _MOST_OPERATORS = 15

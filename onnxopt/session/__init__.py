@@ -5,11 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-import os
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,13 +20,14 @@ from onnxopt.analysis.sizes.space import size_space
 from onnxopt.analysis.summary import summarize
 from onnxopt.arguments import by_pattern, typical_of
 from onnxopt.data.axes import differing_axes, symbols_by_label, untied
-from onnxopt.data.files import Inputs, checked_feed, fitting, read_feeds
+from onnxopt.data.files import checked_feed, fitting, read_feeds
 from onnxopt.data.generator import Axes, InputGenerator
 from onnxopt.data.interface import input_specs
 from onnxopt.data.meaning import declared_space, with_meaning
 from onnxopt.errors import InputError
 from onnxopt.graph.dimensions import dimension_names
 from onnxopt.graph.output_facts import OutputFacts
+from onnxopt.options import InputOptions
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recording, ort_child, record
 from onnxopt.runtime.runner import Feed
@@ -40,27 +40,6 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 _MEMORY_BYTES = 2 << 30  # beside the weights, for runs at sizes of our own choosing
-_GIVEN_SAMPLES = 2
-StrPath = str | os.PathLike[str]
-Shapes = Mapping[str, Sequence[int]]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Feeding:
-    """How the user wants a model to be fed. Each field but the last is the flag of that name."""
-
-    inputs: Inputs = None
-    shapes: Shapes | None = None
-    min_shapes: Shapes | None = None
-    max_shapes: Shapes | None = None
-    dims: Mapping[str, int | Sequence[int]] | None = None
-    custom_op_libs: Sequence[StrPath] = ()
-    are_samples: bool = False
-    """Whether the inputs are for calibration, and so may be too many to hold. Only the first few are then `given`."""
-
-    @property
-    def libraries(self) -> tuple[Path, ...]:
-        return tuple(map(Path, self.custom_op_libs))
 
 
 class Workspace:
@@ -103,7 +82,7 @@ class Session(Workspace):
     """A model with the changes to its interface made, and the given feeds as it now takes them."""
 
     def __init__(
-        self, model: ModelLike, feeding: Feeding, changes: Changes | None = None, progress: Progress | None = None
+        self, model: ModelLike, feeding: InputOptions, changes: Changes | None = None, progress: Progress | None = None
     ) -> None:
         super().__init__(progress)
         self.source, self.feeding = source_of(model), feeding
@@ -113,9 +92,8 @@ class Session(Workspace):
         self._spell_out_patterns()
         if self.changes:
             self.specs = input_specs(self.changes.apply(self._model))
-        self._unread = fitting(read_feeds(feeding.inputs, self._declared), self._fitted, self.warnings)
         self.given: Sequence[Feed] = list(
-            itertools.islice(self._unread, _GIVEN_SAMPLES if feeding.are_samples else None)
+            fitting(read_feeds(feeding.inputs, self._declared), self._fitted, self.warnings)
         )
         self._untie_axes()
         if changes and changes.fix_shapes and feeds.symbols_of(self.specs):
@@ -146,10 +124,6 @@ class Session(Workspace):
     def _fitted(self, feed: Feed) -> Feed:
         adapted = self.changes.adapt_feed(feed, self._declared, self.specs, self.warnings)
         return checked_feed(self.specs, adapted, self.warnings)
-
-    def all_feeds(self) -> Iterator[Feed]:
-        """The given ones, and then the samples that are still unread. Those can be had only once."""
-        return itertools.chain(self.given, self._unread)
 
     def _fix_shapes(self) -> None:
         if not (sizes := self.example_sizes()):
@@ -239,6 +213,6 @@ class Session(Workspace):
     def fed_with(self, given: Sequence[Feed]) -> Session:
         """The same model in the same workspace, for a step that is to use these feeds and keep its own warnings."""
         step = copy.copy(self)
-        step.feeding, step.given = Feeding(custom_op_libs=self.feeding.custom_op_libs), given
+        step.feeding, step.given = InputOptions(custom_op_libs=self.feeding.custom_op_libs), given
         step.warnings, step.started, step._model = [], time.perf_counter(), None
         return step

@@ -19,6 +19,7 @@ from onnxopt.data.interface import declared
 from onnxopt.errors import InputError
 from onnxopt.graph import Array, Builder, Graph, Model, Tensor, Value
 from onnxopt.graph.dimensions import axis_label, distinct_symbols
+from onnxopt.options import Options
 from onnxopt.runtime.runner import Feed
 from onnxopt.symbolic import Dim
 
@@ -32,6 +33,11 @@ class Changes:
     fix_shapes: bool = False
     """Asks for the example sizes to become `fixed_sizes`, which the session does once it knows them."""
     fixed_sizes: Mapping[str, int] = field(default_factory=dict)
+
+    @staticmethod
+    def of(options: Options) -> Changes:
+        set_inputs, layouts = options.set_inputs or {}, options.io_layouts or {}
+        return Changes(options.freeze_defaults, set_inputs, options.outputs, layouts, options.fix_shapes)
 
     def __bool__(self) -> bool:
         return any(vars(self).values())

@@ -6,4 +6,3 @@ This module imports nothing heavy, so that `--help` is quick.
 import pkgutil
 
 TARGETS = tuple(found.name.replace("_", "-") for found in pkgutil.iter_modules(__path__) if found.ispkg)
-DEFAULT = "portable"

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from onnxopt.data.generation import generate
-from onnxopt.session import Feeding, Session
+from onnxopt.options import InputOptions
+from onnxopt.session import Session
 from tests.support import parse, session
 
 PATCHES = """g (float[n, 3, h, w] x) => (float[n, 8, 196] y)
@@ -70,7 +71,7 @@ NEEDS = {
 
 
 def recipe_of(text):
-    return Session(parse(text), Feeding()).generator({})
+    return Session(parse(text), InputOptions()).generator({})
 
 
 def runs(model, generator, sizes):

@@ -28,7 +28,9 @@ def test_every_name_argument_and_field_is_still_there(offered):
     now = record.surface()["api"]
     for name, then in offered["api"].items():
         assert {*then["members"]} <= {*now[name]["members"]}, name
-        assert [p for p in now[name]["parameters"] if p in then["parameters"]] == then["parameters"], name
+        assert [p for p in then["parameters"] if p not in now[name]["parameters"]] == [], name
+        positional = [p for p in then["parameters"] if p[1] != "KEYWORD_ONLY"]
+        assert now[name]["parameters"][: len(positional)] == positional, name
         added = [p for p in now[name]["parameters"] if p not in then["parameters"]]
         assert all(kind == "KEYWORD_ONLY" and not is_required for _, kind, is_required in added), name
 

@@ -14,8 +14,9 @@ from onnxopt.data.generation import generate
 from onnxopt.data.interface import input_specs, precision_of
 from onnxopt.data.meaning import declared_space, with_meaning
 from onnxopt.errors import InputError
+from onnxopt.options import InputOptions
 from onnxopt.runtime.recording import record
-from onnxopt.session import Feeding, Session
+from onnxopt.session import Session
 from tests.examples import AFFINE, normal, parse, write
 
 
@@ -25,7 +26,7 @@ def specs_of(text, **weights):
 
 def recorded(path, text, *given, **weights):
     file = write(path / "m.onnx", text, **weights)
-    return record(file, Session(file, Feeding(inputs=given)).generator({}))
+    return record(file, Session(file, InputOptions(inputs=given)).generator({}))
 
 
 @pytest.mark.parametrize("text", ["in:0:1x3x8", "in:0:1,3,8", "in:0:[1, 3, 8]"])

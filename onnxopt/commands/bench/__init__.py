@@ -15,21 +15,20 @@ from onnxopt.commands.backends import BACKENDS, ORT_CUDA, TENSORRT, Backend, bac
 from onnxopt.commands.bench.cases import cases_of, sweep
 from onnxopt.commands.bench.results import BenchResult, BenchRow, environment
 from onnxopt.commands.bench.rows import Contender, Timekeeper, Venue
-from onnxopt.data.files import Inputs, load_feeds
+from onnxopt.data.files import load_feeds
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.interface import precision_of
 from onnxopt.data.meaning import declared_space
 from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.optimizer.job import Job
-from onnxopt.optimizer.options import Optimization
-from onnxopt.pipeline import Plan
+from onnxopt.options import InputOptions, Inputs, Options, StrPath
 from onnxopt.precision.request import Request
 from onnxopt.runtime import chain
 from onnxopt.runtime.comparison import Precision, Tolerance, coarsest
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import EngineOptions, Settings
-from onnxopt.session import Feeding, Session, StrPath, Workspace
+from onnxopt.session import Session, Workspace
 from onnxopt.targets.tensorrt.runtime import profiles
 from onnxopt.targets.tensorrt.runtime.edition import find_edition
 from onnxopt.targets.tensorrt.runtime.loading import EngineFile, EngineInterface, is_engine, read_interface
@@ -79,7 +78,7 @@ def bench(
         manifest = chain.read_manifest(paths[0])
         paths.insert(0, chain.original_of(paths[0]))
         tuned_for = {} if inputs or shapes else manifest.sizes
-    feeding = Feeding(
+    feeding = InputOptions(
         inputs=inputs,
         shapes=shapes,
         min_shapes=min_shapes,
@@ -87,11 +86,8 @@ def bench(
         dims=dims,
         custom_op_libs=custom_op_libs,
     )
-    optimization = Optimization(
-        plan=Plan.of(target, passes, skip),
-        precision=Request(precision, max_error).refuse_quantized(),
-        measures=passes is None,
-    )
+    optimization = Options(target=target, passes=passes, skip=skip, precision=precision, max_error=max_error)
+    Request.of(optimization).refuse_quantized()
     settings = Settings(
         threads=threads,
         custom_op_libs=feeding.libraries,
@@ -122,8 +118,8 @@ def _run(
     contenders: list[Contender],
     venues: Sequence[Venue],
     base: InputGenerator,
-    feeding: Feeding,
-    options: Optimization,
+    feeding: InputOptions,
+    options: Options,
 ) -> BenchResult:
     workspace = keeper.workspace
     ranges = {name: sizes for name, sizes in (feeding.dims or {}).items() if isinstance(sizes, SizeRange)}
@@ -151,14 +147,15 @@ def _run(
     )
 
 
-def _contenders(paths: Sequence[Path], options: Optimization) -> list[Contender]:
+def _contenders(paths: Sequence[Path], options: Options) -> list[Contender]:
     """For an engine, the precision says which one it has."""
     engines = [path for path in paths if is_engine(path)]
     model = next((path for path in paths if path not in engines), None)
-    sets_precision = bool(options.precision) and (not engines or options.precision.max_error is not None)
-    if (len(paths) > 1 or engines) and (options.plan != Plan() or sets_precision):
+    sets_passes = options.target != Options.target or options.passes is not None or bool(options.skip)
+    sets_precision = options.precision != "fp32" and (not engines or options.max_error is not None)
+    if (len(paths) > 1 or engines) and (sets_passes or sets_precision):
         raise InputError("Several models, and engines, are timed as they are. Give one model, or optimize them first.")
-    precision = cast(Precision, options.precision.precision)
+    precision = cast(Precision, options.precision)
     return [
         Contender(str(path), EngineFile(path, model), precision) if path in engines else _of(path) for path in paths
     ]
@@ -183,7 +180,7 @@ def _availability(names: Sequence[str], contenders: Sequence[Contender], device:
 
 
 def _base_generator(
-    workspace: Workspace, contenders: Sequence[Contender], feeding: Feeding, settings: Settings
+    workspace: Workspace, contenders: Sequence[Contender], feeding: InputOptions, settings: Settings
 ) -> InputGenerator:
     """The inputs of the model or else of the first engine, at the sizes that this engine is tuned for."""
     engine = next((each.model for each in contenders if isinstance(each.model, EngineFile)), None)

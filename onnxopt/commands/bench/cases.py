@@ -10,15 +10,16 @@ from onnxopt import data as feeds
 from onnxopt.arguments import SizeRange
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError
+from onnxopt.options import InputOptions
 from onnxopt.runtime.recording import Case, SampleError
 from onnxopt.runtime.runner import RunError
-from onnxopt.session import Feeding, Session, Workspace
+from onnxopt.session import Session, Workspace
 from onnxopt.sizing import Sizes
 
 _MAX_SWEEP = 256
 
 
-def sweep(base: InputGenerator, feeding: Feeding) -> list[InputGenerator]:
+def sweep(base: InputGenerator, feeding: InputOptions) -> list[InputGenerator]:
     """One generator for each sample and each combination of sizes. Without samples, the base's sizes fill the gaps."""
     dims = feeding.dims or {}
     choices = list(map(_timed, dims.values()))

@@ -21,8 +21,8 @@ from onnxopt.commands.check.model import check_model
 from onnxopt.commands.check.results import CheckResult, Failure, ModelCheck
 from onnxopt.data.generator import HANG_SECONDS
 from onnxopt.errors import InputError
+from onnxopt.options import StrPath
 from onnxopt.runtime.isolation import Child, Progress, patiently
-from onnxopt.session import StrPath
 from onnxopt.storage.files import editing
 
 

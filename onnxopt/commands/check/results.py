@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from onnxopt.analysis.summary import Summary
-from onnxopt.optimizer import PassReport
+from onnxopt.optimizer.results import PassReport
 from onnxopt.precision.quantization.results import Quantization
 from onnxopt.runtime.comparison import Difference
 from onnxopt.runtime.timing import Latency, Speedup

@@ -2,58 +2,43 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from onnxopt.analysis.cost.processors import PORTABLE
 from onnxopt.commands.check.config import Entry, locate
 from onnxopt.optimizer.job import Job
-from onnxopt.optimizer.options import Optimization, Tuner, Verifying
 from onnxopt.optimizer.results import OptimizeResult
-from onnxopt.pipeline import Plan
-from onnxopt.precision.request import Request
+from onnxopt.options import FLAGS, Options
 from onnxopt.runtime.isolation import Progress
-from onnxopt.session import Feeding, Session
+from onnxopt.session import Session
 from onnxopt.session.interface import Changes
 
 
-def request_of(entry: Entry) -> Request:
-    get = entry.settings.get
-    return Request(
-        get("precision", "fp32"), get("max-error"), keep=get("keep", ()), bounds=get("bound", {}), kinds=get("kind", {})
-    )
+def options_of(entry: Entry) -> Options:
+    """The caller compares the outputs, so a wrong pass must show, and is not left out.
+
+    The processor is by default not this machine's, so that the figures hold on all.
+    """
+    given: dict[str, Any] = {"processor": PORTABLE, "verify": False, "recover": False}
+    for name, flag in FLAGS.items():
+        if flag.key and flag.key in entry.settings:
+            value = entry.settings[flag.key]
+            if flag.kind == "path":
+                value = locate(entry.root, value)
+            elif flag.kind == "paths":
+                value = [locate(entry.root, path) for path in value]
+            elif name == "plugins":
+                value = [str(entry.root / plugin) for plugin in value]
+            given[name] = value
+    return Options(**given)
 
 
 def session_of(entry: Entry, progress: Progress | None) -> Session:
-    """Its file has the changes to the interface that the options ask for, so that both models take the same feeds."""
-    get = entry.settings.get
-    feeding = Feeding(
-        inputs=[locate(entry.root, path) for path in get("inputs", ())],
-        shapes=get("shape"),
-        dims=get("dim"),
-        custom_op_libs=[locate(entry.root, path) for path in get("custom-op-lib", ())],
-        are_samples=request_of(entry).is_quantized,
-    )
-    changes = Changes(
-        freeze_defaults=get("freeze-defaults", False),
-        set_inputs=get("set-input", {}),
-        outputs=get("outputs", ()),
-        layouts=get("io-layout", {}),
-        fix_shapes=get("fix-shapes", False),
-    )
-    return Session(entry.path, feeding, changes, progress)
+    """Its file has the changes to the interface that the options ask for, so that both models take the same inputs."""
+    options = options_of(entry)
+    return Session(entry.path, options, Changes.of(options), progress)
 
 
 def optimize_entry(entry: Entry, session: Session) -> OptimizeResult:
-    """The result is saved in the scratch folder.
-
-    The caller compares the outputs, so a pass that is wrong must show, and is not left out. The processor is not this
-    machine's, so that the figures hold on all.
-    """
-    get = entry.settings.get
-    options = Optimization(
-        plan=Plan.of(get("target", Plan.target), get("passes"), get("skip", ()), get("processor", PORTABLE)),
-        plugins=[str(entry.root / plugin) for plugin in get("plugin", ())],
-        opset=get("opset"),
-        precision=request_of(entry),
-        tuner=Tuner(choices=locate(entry.root, entry.settings["choices"]) if get("choices") else None),
-        verifying=Verifying(enabled=False, recover=False),
-    )
-    return Job(session, options).run(session.new_folder() / "optimized.onnx")
+    """The result is saved in the scratch folder."""
+    return Job(session, options_of(entry)).run(session.new_folder() / "optimized.onnx")

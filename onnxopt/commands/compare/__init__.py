@@ -9,20 +9,20 @@ from pathlib import Path
 
 from onnxopt.commands.compare.search import Parting, Search, Side
 from onnxopt.data import InputSpec
-from onnxopt.data.files import Inputs
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.interface import input_specs, precision_of
 from onnxopt.data.meaning import declared_space
 from onnxopt.errors import InputError
 from onnxopt.graph import Model
 from onnxopt.optimizer.verification.branches import explore, has_branches, with_every_branch, with_feeds
+from onnxopt.options import InputOptions, Inputs
 from onnxopt.runtime import quality
 from onnxopt.runtime.comparison import Difference, Tolerance, coarsest, compare_outputs, worst
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.quality import Bounds, Quality
 from onnxopt.runtime.recording import Case, Recording, replay
 from onnxopt.runtime.runner import Feed, RunError
-from onnxopt.session import Feeding, Session
+from onnxopt.session import Session
 from onnxopt.session.sources import ModelLike, Source, source_of
 
 
@@ -71,7 +71,7 @@ def compare(
     is_lossy = bool(bounds or kinds)
     if is_lossy and (rtol is not None or atol is not None):
         raise InputError("--bound and --kind take the place of --rtol and --atol. Give one or the other.")
-    feeding = Feeding(inputs=inputs, shapes=shapes, dims=dims, custom_op_libs=custom_op_libs)
+    feeding = InputOptions(inputs=inputs, shapes=shapes, dims=dims, custom_op_libs=custom_op_libs)
     with Session(first, feeding, progress=progress) as session:
         comparison = _Comparison(session, source_of(second), Tolerance(rtol, atol), kinds or {})
         least = Bounds().with_given(bounds or {}) if is_lossy else None

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxopt import data as feeds
+from onnxopt.analysis.cost.processors import PORTABLE
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.arguments import unknown_name
 from onnxopt.commands.partition import bounds, pieces
 from onnxopt.commands.partition.cutter import Cutter
 from onnxopt.commands.partition.publish import publish
-from onnxopt.data.files import Inputs
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.interface import precision_of
 from onnxopt.errors import InputError, OnnxoptError
@@ -23,17 +23,16 @@ from onnxopt.graph import Model, label, load, outermost
 from onnxopt.graph.dimensions import sizes_by_symbol
 from onnxopt.graph.files import left_over
 from onnxopt.optimizer.job import Job
-from onnxopt.optimizer.options import Optimization, Verifying
 from onnxopt.optimizer.verification import MismatchError, Verification, Verifier
 from onnxopt.optimizer.verification.branches import has_branches
-from onnxopt.pipeline import Plan
+from onnxopt.options import InputOptions, Inputs, Options, StrPath
 from onnxopt.runtime.chain import MANIFEST, Link, Manifest
 from onnxopt.runtime.comparison import Tolerance
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Recording
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.settings import EngineOptions
-from onnxopt.session import Feeding, Session, StrPath
+from onnxopt.session import Session
 from onnxopt.storage.files import atomic_write, relative_path
 from onnxopt.targets.tensorrt.build import ranges_of, unasked_sizes
 from onnxopt.targets.tensorrt.limits import Blocker, find_blockers
@@ -133,7 +132,7 @@ def partition(
     at the cuts, as in `{"cut_size_0": (0, 10, 300)}`.
     """
     folder, options = Path(output), engine_options or EngineOptions()
-    feeding = Feeding(
+    feeding = InputOptions(
         inputs=inputs,
         shapes=shapes,
         min_shapes=min_shapes,
@@ -173,7 +172,9 @@ class _Partitioning:
     def optimized(self) -> tuple[Path, Sequence[str]]:
         """The whole model, and what TensorRT was seen to get wrong in it."""
         session, path = self._session, self._session.new_folder() / "whole.onnx"
-        options = Optimization(plan=Plan.of(TensorRt.name), verifying=Verifying(tolerance=self._tolerance))
+        options = Options(
+            target=TensorRt.name, processor=PORTABLE, rtol=self._tolerance.rtol, atol=self._tolerance.atol
+        )
         result = Job(session.fed_with([case.feed for case in self._recording.cases]), options).run(path)
         session.warnings += result.warnings
         engine = result.verification.tensorrt

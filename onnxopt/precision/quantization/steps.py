@@ -44,7 +44,7 @@ class Quantizing:
             raise InputError(f"{request.precision} needs real inputs, to calibrate on and to judge by. {_HOW_TO_FEED}")
         self._outputs = [info.name for info in session.model.graph.output_infos]
         self._kinds = resolve_kinds(request.kinds, self._outputs)
-        self._samples = Samples.of(session.all_feeds(), session.new_folder(), self._refusals)
+        self._samples = Samples.of(session.given, session.new_folder(), self._refusals)
         self.warnings = list(_doubts(self._samples))
         session.warn_once(self._samples.refused)
         self.result = Quantization(

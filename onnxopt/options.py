@@ -1,0 +1,169 @@
+"""The options of `optimize`, each declared once.
+
+A field of `Options` is a keyword argument of `onnxopt.optimize`. Its `Flag` makes it an option of the command line,
+and the flag's `key` makes it a setting of onnxopt.toml. Nothing heavy is imported here, so that `--help` is quick.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+from onnxopt import arguments
+
+StrPath: TypeAlias = str | os.PathLike[str]
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
+_Source: TypeAlias = StrPath | Mapping[str, Any]
+Inputs: TypeAlias = _Source | Iterable[_Source] | None
+"""Samples: files, folders and globs, or dictionaries of arrays."""
+
+DEFAULT_TARGET = "portable"
+HALF_PRECISIONS, QUANTIZED = ("fp16", "bf16"), ("int8", "fp8", "int4")
+PRECISIONS = ("fp32", *HALF_PRECISIONS, *QUANTIZED)
+
+Kind: TypeAlias = Literal["switch", "text", "count", "amount", "path", "texts", "names", "paths", "table"]
+"""The last four can be repeated. "names" are also split at commas, and a "table" has a value for each name."""
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    kind: Kind
+    help: str
+    metavar: str | None = None
+    parse: Callable[[str], Iterable[tuple[str, Any]]] | None = None
+    """For a table: the entries in one use of the flag."""
+    is_setting: bool = True
+
+    @property
+    def key(self) -> str | None:
+        """Its name in onnxopt.toml, if it is a setting there."""
+        return self.name.removeprefix("--") if self.is_setting else None
+
+
+def _option(default: Any, flag: Flag) -> Any:
+    return field(default=default, metadata={"flag": flag})
+
+
+@dataclass(frozen=True, kw_only=True)
+class InputOptions:
+    """What every command needs to run a model."""
+
+    inputs: Inputs = _option(
+        None,
+        Flag("--inputs", "paths", "Real inputs: .npz, test_data_set_N or Polygraphy's JSON, or a folder or glob."),
+    )
+    shapes: Shapes | None = _option(
+        None, Flag("--shape", "table", "An example shape of an input.", "NAME:1x3x224x224", arguments.parse_shapes)
+    )
+    min_shapes: Shapes | None = None
+    max_shapes: Shapes | None = None
+    dims: Mapping[str, int | Sequence[int]] | None = _option(
+        None,
+        Flag("--dim", "table", "An example size of a dimension, or MIN:OPT:MAX.", "NAME=SIZE", arguments.parse_size),
+    )
+    custom_op_libs: Sequence[StrPath] = _option((), Flag("--custom-op-lib", "paths", "ONNX Runtime operators to load."))
+
+    @property
+    def libraries(self) -> tuple[Path, ...]:
+        return tuple(map(Path, self.custom_op_libs))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(InputOptions):
+    target: str = _option(DEFAULT_TARGET, Flag("--target", "text", "The runtime to optimize for.  [default: portable]"))
+    processor: str | None = _option(
+        None,
+        Flag("--processor", "text", "The CPU to plan for, in place of measuring on this machine.", "avx512|avx2|other"),
+    )
+    passes: Sequence[str] | None = _option(None, Flag("--passes", "names", "Run only these passes."))
+    skip: Sequence[str] = _option((), Flag("--skip", "names", "Leave these passes out."))
+    plugins: Sequence[str | Callable[[Any], Any]] = _option(
+        (), Flag("--plugin", "texts", "A GraphSurgeon function to run.", "FILE.py:FUNCTION")
+    )
+    opset: int | None = _option(None, Flag("--opset", "count", "Convert the model to this opset first."))
+
+    fix_shapes: bool = _option(False, Flag("--fix-shapes", "switch", "Write the example sizes into the model."))
+    freeze_defaults: bool = _option(
+        False, Flag("--freeze-defaults", "switch", "Treat inputs that have defaults as constants.")
+    )
+    set_inputs: Mapping[str, Any] | None = _option(
+        None, Flag("--set-input", "table", "Pin an input to a constant.", "NAME=VALUE", arguments.parse_assignment)
+    )
+    outputs: Sequence[str] = _option((), Flag("--outputs", "names", "Cut the model down to these values."))
+    io_layouts: Mapping[str, str | Sequence[int]] | None = _option(
+        None,
+        Flag(
+            "--io-layout",
+            "table",
+            "An input's or output's order: nhwc or 0,2,3,1.",
+            "NAME:ORDER",
+            arguments.parse_layout,
+        ),
+    )
+
+    precision: str = _option(
+        "fp32", Flag("--precision", "text", "Write fewer bits into the graph. Below 16 it takes real --inputs.")
+    )
+    max_error: float | None = _option(
+        None,
+        Flag("--max-error", "amount", "Keep enough nodes in fp32 for this error, relative to each output's scale."),
+    )
+    convert_io: bool = _option(
+        False, Flag("--convert-io", "switch", "Give the fp32 inputs and outputs the 16-bit type too.", is_setting=False)
+    )
+    keep: Sequence[str] = _option((), Flag("--keep", "texts", "Keep a node in fp32. * matches any text.", "NODE"))
+    bounds: Mapping[str, float] | None = _option(
+        None,
+        Flag(
+            "--bound",
+            "table",
+            "The least cosine, agreement or overlap.  [default: 0.99, 0.97 and 0.95; tighter for fp16]",
+            "MEASURE=LEAST",
+            arguments.parse_bound,
+        ),
+    )
+    kinds: Mapping[str, str] | None = _option(
+        None,
+        Flag(
+            "--kind",
+            "table",
+            "Judge an output as scores, tags, features or labels, or ignore it.",
+            "OUTPUT=KIND",
+            arguments.parse_kind,
+        ),
+    )
+
+    tune: bool = _option(
+        False, Flag("--tune", "switch", "Measure every optional pass, and keep the best choice.", is_setting=False)
+    )
+    budget: float = _option(
+        300.0, Flag("--budget", "amount", "How long to tune.  [default: 300]", "SECONDS", is_setting=False)
+    )
+    choices: StrPath | None = _option(
+        None, Flag("--choices", "path", "With --tune, save the choices here; without, replay them.")
+    )
+
+    verify: bool = _option(
+        True, Flag("--verify", "switch", "Compare with the original in ONNX Runtime.  [default: on]", is_setting=False)
+    )
+    rtol: float | None = _option(
+        None, Flag("--rtol", "amount", "Relative tolerance. By default it suits the element type.")
+    )
+    atol: float | None = _option(
+        None, Flag("--atol", "amount", "Absolute tolerance. By default it suits the output's scale.")
+    )
+    recover: bool = True
+    """Whether a wrong result is made again without the rewrite at fault, rather than being an error."""
+    explain: bool | str = False
+    """True to list every rewrite, or the name of the node, output or pass to explain."""
+    progress: Callable[[str], None] | None = None
+    """It is told each step as it starts."""
+
+
+FLAGS: dict[str, Flag] = {each.name: each.metadata["flag"] for each in dataclasses.fields(Options) if each.metadata}
+"""By the name of the field."""
