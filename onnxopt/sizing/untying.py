@@ -18,6 +18,7 @@ from onnxopt.sizing.constraints import Constraint, Sizes, Strength
 from onnxopt.sizing.space import SizeSpace
 
 _MOST_AXES = 8  # of one name, at which a change starts. A decoder's many caches are alike.
+_LEADING_AXES = 4
 
 
 def untied_sizes(space: SizeSpace, names: Mapping[str, str], sizes: Sizes) -> Iterator[dict[str, int]]:
@@ -43,13 +44,18 @@ def _variations(
     axes: Sequence[str], sizes: Sizes, constraints: Mapping[str, list[Constraint]], at_one: bool
 ) -> Iterator[dict[str, int]]:
     changed_before: set[str] = set()
-    for start in itertools.islice((axis for axis in axes if axis not in changed_before), _MOST_AXES):
+    offered: list[set[str]] = []
+    # An axis that had to follow another may still be 1 by itself, as a decoder's positions may.
+    leading = axes[:_LEADING_AXES] if at_one else ()
+    starts = (axis for axis in axes if axis in leading or axis not in changed_before)
+    for start in itertools.islice(starts, _MOST_AXES):
         old = sizes[start]
         larger = (old + 1, 2 * old, old + 32)  # an image's side may have to stay a multiple of some stride
         for size in [1] * (old > 1) if at_one else larger:
             changed = _changed_with(start, size, axes, sizes, constraints)
             changed_before.update(changed)
-            if 0 < len(changed) < len(axes):
+            if 0 < len(changed) < len(axes) and set(changed) not in offered:
+                offered.append(set(changed))
                 yield {**sizes, **dict.fromkeys(changed, size)}
                 break
 
