@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -75,9 +76,8 @@ class InputGenerator:
         specs = untied(self.specs, symbols)
         sizes = {label: size for label, size in sizes_of(specs, feed).items() if label in symbols}
         for varied in untied_sizes(self.axes.space.with_flags(self.flags_of(feed)), self.axes.names, sizes):
-            changed = {label: size for label, size in varied.items() if size != sizes[label]}
             with contextlib.suppress(InputError):  # too large to generate
-                yield generate(specs, by_symbol | varied, like=feed), by_symbol | changed
+                yield generate(specs, by_symbol | varied, like=feed), by_symbol | _by_majority(varied, symbols)
 
     def candidates(self) -> Iterator[dict[str, int]]:
         return self.space.candidates(self.sizes, self.typical)
@@ -123,3 +123,12 @@ class InputGenerator:
         )
         need = f"{spelled(broken.left)} to {_VERBS[broken.relation]} {spelled(broken.right)}"
         return f"{subject} {broken.node}, which needs {need}."
+
+
+def _by_majority(sizes: Sizes, symbols: Mapping[str, str]) -> dict[str, int]:
+    """Sizes by label, in brief: each symbol has the size of most of its axes, and only the others are listed."""
+    counts = collections.Counter((symbols[label], size) for label, size in sizes.items())
+    brief: dict[str, int] = {}
+    for (name, size), _ in counts.most_common():
+        brief.setdefault(name, size)
+    return brief | {label: size for label, size in sizes.items() if size != brief[symbols[label]]}

@@ -136,9 +136,7 @@ def _histograms(block: Histograms) -> Html:
         plot = _histogram(latency.samples_ms, latency.median_ms, scale, colour)
         rows.append([name, plot, milliseconds(latency.median_ms), milliseconds(latency.p95_ms)])
     rows.append(["", _axis(scale), "", ""])
-    note = (
-        f"{len(samples[0]):,} interleaved rounds. The line is the median. The last bin holds all slower rounds."
-    )
+    note = f"{len(samples[0]):,} interleaved rounds. The line is the median. The last bin holds all slower rounds."
     return join(tag("p.muted", note), _grid(["Model", "Milliseconds per run", "Median", "p95"], rows, "<=>>"))
 
 
