@@ -13,7 +13,7 @@ from typing import Any
 
 from onnxopt.errors import InputError
 from onnxopt.runtime.runner import Feed, LayerTime, Outputs, Runner, of_pieces
-from onnxopt.storage.documents import names, stored_json, typed, typed_table
+from onnxopt.storage.documents import stored_json, validated
 
 FORMAT = 1
 MANIFEST = "partition.json"
@@ -54,30 +54,15 @@ def folder_of(path: Path) -> Path:
     return path.parent if path.name == MANIFEST else path
 
 
-def _file(name: Any) -> str:
-    if not isinstance(name, str) or name in ("", "..") or Path(name).name != name or not name.isprintable():
-        raise ValueError(f"{name!r} is not the name of a file in its folder")
-    return name
-
-
-def _link(entry: Any) -> Link:
-    engine, kernels = entry["engine"], entry["kernels"]
-    return Link(
-        _file(entry["model"]),
-        None if engine is None else _file(engine),
-        names(entry, "inputs"),
-        names(entry, "outputs"),
-        None if kernels is None else typed(entry, "kernels", int),
-    )
-
-
 def read_manifest(path: Path) -> Manifest:
     """Read a partition's folder, or the manifest in it."""
     path = folder_of(path) / MANIFEST
     with stored_json(path, "format", FORMAT, "Run 'onnxopt partition' again.") as document:
-        pieces = list(map(_link, document["pieces"]))
-        original, sizes = typed(document, "original", str), typed_table(document, "sizes", int)
-        manifest = Manifest(original, sizes, names(document, "inputs"), names(document, "outputs"), pieces)
+        manifest = validated(Manifest, document)
+        pieces = manifest.pieces
+        for name in (name for piece in pieces for name in (piece.model, piece.engine) if name is not None):
+            if name in ("", "..") or Path(name).name != name or not name.isprintable():
+                raise ValueError(f"{name!r} is not the name of a file in its folder")
         known = set(manifest.inputs)
         for wanted, given in (*((piece.inputs, piece.outputs) for piece in pieces), (manifest.outputs, ())):
             if missing := [name for name in wanted if name not in known]:

@@ -1,24 +1,68 @@
-"""The JSON files that users keep: goldens, tuning choices and partition manifests."""
+"""Reading the files that users keep: goldens, tuning choices, partition manifests and the configuration."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from onnxopt.errors import InputError
 
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
+
 T = TypeVar("T")
+_RULES = {"model_type": "should be a table", "dict_type": "should be a table", "tuple_type": "should be a list"}
+"""In place of the validator's messages that speak of Python's types."""
+
+
+class InvalidValueError(ValueError):
+    """A value in a document is missing, unexpected, or of the wrong type."""
+
+    def __init__(self, message: str, keys: tuple[int | str, ...], is_unexpected: bool) -> None:
+        super().__init__(message)
+        self.keys, self.is_unexpected = keys, is_unexpected
+
+
+def validated(kind: type[T], data: object, name: str = "its content") -> T:
+    """The data as a value of this type, whose annotations say what it must hold."""
+    from pydantic import ValidationError
+
+    try:
+        value: T = _adapter(kind).validate_python(data)  # type: ignore[arg-type]
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = dotted(problem["loc"]) or name
+        if problem["type"] == "missing":
+            message = f"it lacks {key}"
+        else:
+            rule = problem["msg"].removeprefix("Input ").removeprefix("Value error, ")
+            message = f"{key} is {problem['input']!r:.60}, but {_RULES.get(problem['type'], rule)}"
+        raise InvalidValueError(message, problem["loc"], problem["type"] == "extra_forbidden") from error
+    return value
+
+
+def dotted(keys: tuple[int | str, ...]) -> str:
+    """A value's place in a document, as in model[2].shape.x."""
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys).removeprefix(".")
+
+
+@functools.cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)
 
 
 @contextlib.contextmanager
 def stored_json(path: Path, version_key: str, newest: int, remedy: str) -> Iterator[dict[str, Any]]:
-    """The document. Whatever is amiss with it, also within the block, becomes an InputError that names the cause."""
+    """The document. Whatever is wrong with it, also within the block, becomes an InputError that names the cause."""
     try:
         document = json.loads(path.read_bytes())
-        version = typed(document, version_key, int)
+        version = validated(int, document[version_key], version_key)
         if version > newest:
             raise InputError(f"{path} has {version_key} {version}, and this onnxopt reads {newest}. Upgrade onnxopt.")
         if version < 1:
@@ -31,22 +75,3 @@ def stored_json(path: Path, version_key: str, newest: int, remedy: str) -> Itera
         if isinstance(error, json.JSONDecodeError):
             cause = f"it is not valid JSON ({error})"
         raise InputError(f"{path} is damaged: {cause}. {remedy}") from error
-
-
-def typed(table: Mapping[str, object], key: str, kind: type[T]) -> T:
-    value = table[key]
-    if type(value) is not kind:
-        raise TypeError(f"{key!r} is {value!r:.40}, and not of type {kind.__name__}")
-    return value
-
-
-def typed_table(document: Mapping[str, object], key: str, kind: type[T]) -> dict[str, T]:
-    table = typed(document, key, dict)
-    return {name: typed(table, name, kind) for name in table}
-
-
-def names(document: Mapping[str, object], key: str) -> tuple[str, ...]:
-    items = typed(document, key, list)
-    if not all(isinstance(item, str) for item in items):
-        raise TypeError(f"{key!r} is not a list of names")
-    return tuple(items)

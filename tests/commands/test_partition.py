@@ -88,10 +88,10 @@ def test_bench_times_the_chain_against_its_original(chain, backend):
     ("damage", "message"),
     [
         (lambda m: m.update(format=2), "has format 2"),
-        (lambda m: m.pop("pieces"), "damaged"),
+        (lambda m: m.pop("pieces"), "damaged: it lacks pieces"),
         (lambda m: m["pieces"].reverse(), "before it is needed"),
         (lambda m: m["pieces"][0].update(model="../other.onnx"), "not the name of a file"),
-        (lambda m: m.update(sizes={"N": "two"}), "damaged"),
+        (lambda m: m.update(sizes={"N": "two"}), "damaged: sizes.N is 'two', but should be a valid integer"),
     ],
 )
 def test_a_bad_manifest_is_refused(chain, tmp_path, damage, message):

@@ -8,8 +8,8 @@ import functools
 import queue
 import tempfile
 import threading
-from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -90,32 +90,34 @@ def _select(config: Config, models: Sequence[StrPath], patterns: Sequence[str]) 
 
 def _run(entries: Sequence[Entry], update: bool, jobs: int, progress: Progress | None) -> list[ModelCheck]:
     """Each job is a process, so that a model which crashes or hangs one takes no other model along."""
-    pending, results = deque(entries), dict[str, ModelCheck]()
     messages: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+    idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+    stopped = threading.Event()
 
-    def tell(entry: Entry, message: str) -> None:
-        messages.put(f"[{len(results)}/{len(entries)}] {entry.name}: {message}")
-
-    def work(child: Child) -> None:
-        with contextlib.suppress(IndexError):  # none is left
-            while entry := pending.popleft():
-                try:
-                    with editing(entry.golden) if update else contextlib.nullcontext():
-                        result = child.call(check_model, entry, update, progress=functools.partial(tell, entry))
-                except Exception as error:
-                    result = ModelCheck(name=entry.name, path=entry.path, golden=entry.golden)
-                    result.failures.append(Failure("error", str(error)))
-                results[entry.name] = result
-        messages.put(None)
+    def check_one(entry: Entry) -> ModelCheck:
+        child = idle.get()
+        try:
+            with editing(entry.golden) if update else contextlib.nullcontext():
+                if stopped.is_set():
+                    raise CancelledError
+                return child.call(check_model, entry, update, progress=lambda m: messages.put(f"{entry.name}: {m}"))
+        except Exception as error:
+            failures = [Failure("error", str(error))]
+            return ModelCheck(name=entry.name, path=entry.path, golden=entry.golden, failures=failures)
+        finally:
+            idle.put(child)
+            messages.put(None)
 
     with contextlib.ExitStack() as stack:
         scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxopt-", ignore_cleanup_errors=True))
-        for _ in (workers := entries[:jobs]):
-            child = stack.enter_context(Child("The check", timeout=HANG_SECONDS, environment={"TMPDIR": scratch}))
-            threading.Thread(target=work, args=(child,), daemon=True).start()
-        stack.callback(pending.clear)
-        for _ in workers:
+        for _ in entries[:jobs]:
+            idle.put(stack.enter_context(Child("The check", timeout=HANG_SECONDS, environment={"TMPDIR": scratch})))
+        pool = ThreadPoolExecutor(jobs)
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)  # its threads end when the children are killed
+        stack.callback(stopped.set)
+        results = pool.map(check_one, entries)
+        for done in range(len(entries)):
             while (message := patiently(messages)) is not None:
                 if progress:
-                    progress(message)
-    return [results[entry.name] for entry in entries]
+                    progress(f"[{done}/{len(entries)}] {message}")
+        return list(results)

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxopt.commands.check import settings
 from onnxopt.commands.check.document import Document
 from onnxopt.errors import InputError
 from onnxopt.storage.files import relative_path
 
+FORMAT = 1
 FILE_NAME = "onnxopt.toml"
 _NEW_FILE = f"""\
 # The models that 'onnxopt check' guards. Commit this file and the goldens folder.
-version = {settings.FORMAT}
+version = {FORMAT}
 goldens = "goldens"
 """
 
@@ -103,8 +103,13 @@ def _our_table(document: Document) -> Any:
 
 
 def _resolve(document: Document) -> Config:
+    from onnxopt.commands.check import settings  # slow to import, and the child processes do not need it
+
     table = _our_table(document)
+    version = table.get("version") if isinstance(table, dict) else None
     try:
+        if isinstance(version, int) and version > FORMAT:
+            raise InputError(f"it has version {version}, and this onnxopt reads version {FORMAT}. Upgrade onnxopt.")
         top = settings.validate({} if table is None else table)
         return Config(document, _entries(top, document.path.parent))
     except InputError as error:

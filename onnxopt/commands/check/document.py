@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -17,7 +16,6 @@ from onnxopt.errors import InputError
 from onnxopt.storage.files import atomic_write
 
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
-"""In order of preference. A file name is too short a text to tell its language by."""
 _COMMENT_OR_STRING = re.compile(r"#.*|'''[\s\S]*?'''|\"\"\"[\s\S]*?\"\"\"|'[^'\n]*'|(\"(?:[^\"\\\n]|\\.)*\")")
 _BACKSLASH = re.compile(r'(\\(?:[\\"]|u[0-9A-Fa-f]{4}|U[0-9A-Fa-f]{8}))|\\')
 _ESCAPE = re.compile(r"\\(.)")
@@ -38,8 +36,8 @@ class Document:
             raw = path.read_bytes()
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-        readings = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, threshold=math.inf)
-        found = min(readings, key=lambda reading: _ENCODINGS.index(reading.encoding), default=None)
+        # With no chunk to sample, the language is not guessed, which goes wrong on a few names in mixed scripts.
+        found = charset_normalizer.from_bytes(raw, cp_isolation=_ENCODINGS, steps=1, chunk_size=0).best()
         if found is None:
             raise InputError(f"{path} is not text. Save it as UTF-8.")
         return Document(path, str(found), "utf-8-sig" if found.bom and found.encoding == "utf_8" else found.encoding)

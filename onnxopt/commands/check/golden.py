@@ -13,7 +13,7 @@ import math
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from onnxopt.errors import InputError
-from onnxopt.storage.documents import stored_json, typed, typed_table
+from onnxopt.storage.documents import stored_json, validated
 from onnxopt.storage.files import atomic_write
 
 FORMAT = 1
@@ -97,25 +97,17 @@ def read(path: Path) -> Golden:
             raise ValueError("its checksum does not match")
         data = io.BytesIO(raw)
         data.seek(len(_MAGIC))
-        cases = [
-            Case(
-                *({name: _decode(value, data) for name, value in case[part].items()} for part in ("inputs", "outputs"))
-            )
-            for case in document["cases"]
-        ]
-        structure = Structure(
-            inputs=typed_table(document, "inputs", str),
-            outputs=typed_table(document, "outputs", str),
-            operators=typed_table(document, "operators", int),
-            figures=typed_table(document, "figures", int),
-            tensorrt=None if document["tensorrt"] is None else typed(document, "tensorrt", str),
-            builds=typed(document, "builds", bool),
-        )
-        return Golden(structure, cases, typed(document, "feeds", str))
+        cases = []
+        for case in document["cases"]:
+            inputs = {name: _decode(description, data) for name, description in case["inputs"].items()}
+            outputs = {name: _decode(description, data) for name, description in case["outputs"].items()}
+            cases.append(Case(inputs, outputs))
+        structure = {field.name: document[field.name] for field in fields(Structure)}
+        return Golden(validated(Structure, structure), cases, validated(str, document["feeds"], "feeds"))
 
 
 def digest(feeds: Sequence[Mapping[str, Any]]) -> str:
-    """A short name for the content of some feeds."""
+    """A short name for the content of some samples."""
     data = io.BytesIO()
     for feed in feeds:
         for name in sorted(feed):

@@ -8,10 +8,20 @@ from pathlib import Path
 
 from onnxopt.errors import InputError
 from onnxopt.pipeline import Plan
-from onnxopt.storage.documents import names, stored_json, typed, typed_table
+from onnxopt.storage.documents import stored_json, validated
 from onnxopt.storage.files import atomic_write
 
 VERSION = 1
+
+
+@dataclasses.dataclass
+class _Stored:
+    target: str
+    processor: str
+    passes: tuple[str, ...] | None
+    skip: tuple[str, ...]
+    force: tuple[str, ...]
+    sizes: dict[str, int]
 
 
 def save_choices(plan: Plan, path: Path) -> None:
@@ -22,15 +32,8 @@ def save_choices(plan: Plan, path: Path) -> None:
 
 def load_choices(path: Path, asked: Plan) -> Plan:
     """The stored plan, less the passes that `asked` skips."""
-    with stored_json(path, "version", VERSION, "Run with --tune to make it.") as stored:
-        plan = Plan(
-            target=typed(stored, "target", str),
-            passes=None if stored["passes"] is None else names(stored, "passes"),
-            skip=names(stored, "skip"),
-            sizes=typed_table(stored, "sizes", int),
-            force=names(stored, "force"),
-            processor=typed(stored, "processor", str),
-        )
+    with stored_json(path, "version", VERSION, "Run with --tune to make it.") as document:
+        plan = Plan(**vars(validated(_Stored, document)))
         if min(plan.sizes.values(), default=0) < 0:
             raise ValueError("a size is negative")
     if asked.target not in (plan.target, Plan.target) or asked.passes not in (plan.passes, None):

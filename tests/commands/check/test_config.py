@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from onnxopt.commands.check import config, settings
+from onnxopt.commands.check import config
 from onnxopt.errors import InputError
+from onnxopt.options import FLAGS
 
 FORMAT_1 = Path(__file__).parent / "format1" / "onnxopt.toml"
 ACCENTED = "mes modèles/tiny réseau.onnx"
@@ -94,15 +95,21 @@ def test_a_golden_stays_in_its_folder(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("[[models]]", "models is not a setting. Did you mean 'model'?"),
-        ("[[model]]\ntraget = 'x'", "model.traget is not a setting. Did you mean 'target'?"),
+        ("[[models]]", "models: There is no setting named 'models'. Did you mean 'model'?"),
+        ("[[model]]\ntraget = 'x'", "model[0].traget: There is no setting named 'traget'. Did you mean 'target'?"),
         ("[defaults]\nfix_shapes = true", "Did you mean 'fix-shapes'?"),
-        ("[defaults]\ntolerance.y.rtoll = 1", "defaults.tolerance.y.rtoll is not a setting. Did you mean 'rtol'?"),
+        (
+            "[defaults]\ntolerance.y.rtoll = 1",
+            "tolerance.y.rtoll: There is no setting named 'rtoll'.",
+        ),
         ("[defaults.budget]\nlatency = 1", "Did you mean 'latency-ratio'?"),
         ("rtol = 1", "Move it to a [[model]] or to [defaults]"),
-        ("zzz = 1", "Choose from version, goldens, defaults, model"),
-        ("[defaults]\nrtol = nan", "defaults.rtol is nan. Make it a number"),
-        ("[defaults]\ndim.n = true", "defaults.dim.n is True. Make it a whole number"),
+        ("[defaults]\nshape.x = 3", "defaults.shape.x is 3, but should be a list"),
+        ("[defaults]\ntarget = ' '", "defaults.target is ' ', but should not be blank"),
+        ("[defaults]\nbudget = 1", "defaults.budget is 1, but should be a table"),
+        ("zzz = 1", "Choose from 'version', 'goldens', 'defaults', 'model'"),
+        ("[defaults]\nrtol = nan", "defaults.rtol is nan, but should be a finite number"),
+        ("[defaults]\ndim.n = true", "defaults.dim.n is True, but should be a valid integer"),
         ("[defaults]\nshape.x = [1, -1]", "defaults.shape.x[1] is -1"),
         ("[[model]]\nname = 'x'", "has no path"),
         ("[[model]]\npath = 'models/*.onnx'\nname = 'x'", "matches 2 files"),
@@ -172,7 +179,7 @@ def test_the_manual_s_example_loads():
     manual = (Path(__file__).parents[3] / "docs" / "ci.md").read_text("utf-8")
     found = entries(manual.split("```toml")[1].split("```")[0])
     assert list(found) == ["encoder-fp16", "models/a", "models/b", "models/deep/c[1]", "models/encoder"]
-    assert all(f"`{key}`" in manual for key in settings.OPTIMIZE)
+    assert all(f"`{key}`" in manual for key in (flag.key for flag in FLAGS.values()) if key)
 
 
 @pytest.mark.parametrize("name", ["a\tb", "a\nb", "a\\tb", "a\x1bb", "编码器", "Ã©", "¤§±×", "编ñ", "_лa/"])
