@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from onnxopt.graph import Model
+from onnxopt.passes.cleanup.size_names import name_sizes
 from onnxopt.passes.engine import Engine, Outcome
 from onnxopt.passes.engine.review import DOUBTFUL
 from onnxopt.passes.recognition import LOWER
@@ -163,5 +164,7 @@ def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str],
     state = _Run(model, plan, evaluate, report)
     for stage in STAGES:
         stage(state)
+    if state.engine.outcome.rewrites and not plan.selects("annotate"):
+        name_sizes(model.graph, for_fusion=False)
     state.engine.outcome.warnings += state.engine.rw.warnings
     return state.engine.outcome

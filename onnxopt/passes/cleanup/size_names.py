@@ -41,13 +41,15 @@ class _Names:
         return self._given[dim]
 
 
-def name_sizes(graph: Graph) -> None:
+def name_sizes(graph: Graph, for_fusion: bool = True) -> None:
+    """Without `for_fusion`, only as far as the model needs it to run."""
     names = _Names(graph)
     results = [(value, node) for node in graph.walk() for value in node.outputs]
     for value, _ in results:
         _forget_our_names(value)
     _tell_apart(graph, results, names)
-    _name_around_convolutions(graph, names)
+    if for_fusion:
+        _name_around_convolutions(graph, names)
 
 
 def _copy(info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:

@@ -39,14 +39,15 @@ def test_a_scan_output_with_a_false_size_stays_valid_and_keeps_its_shapes(trips)
         )
 
 
-def test_the_runtime_is_kept_from_sharing_a_buffer_between_axes_of_one_name():
+@pytest.mark.parametrize("skip", [(), ("annotate",)])
+def test_the_runtime_is_kept_from_sharing_a_buffer_between_axes_of_one_name(skip):
     """Both towers have values that look alike to ONNX Runtime, which would fail on the larger batch."""
     model = parse("""g (float[batch,4] image, float[batch,4] text) => (float[?,?] y) {
         a = Exp(image) b = Sin(a) c = ReduceMax(b)
-        d = Mul(text, c) e = Cos(d) y = Tanh(e)
+        d = Mul(text, c) e = Cos(d) f = Identity(e) y = Tanh(f)
     }""")
     feed = {"image": np.ones((1, 4), np.float32), "text": np.ones((3, 4), np.float32)}
-    result = optimized(model)
+    result = optimized(model, skip=skip)
     assert session(result).run(None, feed)[0].shape == (3, 4)
     assert result.graph.input == model.graph.input
     assert optimized(result) == result
