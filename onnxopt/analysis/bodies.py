@@ -8,7 +8,7 @@ import onnx
 
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import Graph, Journal, Model, Node
-from onnxopt.ops.definitions import is_defined
+from onnxopt.ops.definitions.library import is_defined
 
 
 @functools.cache
@@ -26,8 +26,3 @@ def parts_of(call: Node) -> list[Node]:
     """The nodes of a call's body. None at all for an operator that has no definition."""
     body = body_of(call)
     return list(body.sorted()) if body else []
-
-
-def is_covered(call: Node) -> bool:
-    """Whether a definition says what this call computes, with these inputs, attributes and outputs."""
-    return body_of(call) is not None

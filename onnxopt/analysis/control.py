@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
+from onnxopt.analysis.loops import Loop, number_in
 from onnxopt.graph import Graph, Node, Type, Value
 from onnxopt.ops.parameters import normalized
 from onnxopt.ops.shapes import BOOL, INT64, precision
@@ -127,17 +128,11 @@ def _iteration_type(number: Value) -> Type:
 
 
 def loop_types(node: Node, enter: Enter) -> list[Type]:
-    body, limit, condition = node.attrs["body"], node.input(0), node.input(1)
+    body = node.attrs["body"]
     counters = [_iteration_type(body.inputs[0]), Type(BOOL)]
     state, scans = _results(body, enter, counters, [value.type for value in node.inputs[2:]], [], 1)
-    (trips,) = limit.type.data or (None,)
-    going_on = body.outputs[0]
-    while identity := going_on.made_by("Identity"):
-        going_on = identity.inputs[0]
-    never_stops = (not condition or condition.type.data == (1,)) and (
-        going_on is body.inputs[1] or going_on.type.data == (1,)
-    )
-    count = maximum(trips, 0) if trips is not None and never_stops else unknown()
+    trips = number_in(node.input(0))
+    count = maximum(trips, 0) if trips is not None and Loop(node).is_counted() else unknown()
     return [*state, *(_stacked(known, count, 0) for known in scans)]
 
 

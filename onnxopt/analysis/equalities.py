@@ -16,6 +16,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
+from onnxopt.analysis import walks
 from onnxopt.analysis.inference import MALFORMED
 from onnxopt.analysis.nonempty import Nonempty
 from onnxopt.graph import Graph, Node, NotConstant, UnknownRank
@@ -96,12 +97,8 @@ class _Proofs:
 
 def _needed_nodes(graph: Graph) -> list[Node]:
     """The nodes that an output depends on. A runtime may leave out the others."""
-    needed, nodes = set(graph.outputs), []
-    for node in reversed(graph.sorted()):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.operands())
-            nodes.append(node)
-    return nodes[::-1]
+    needed = {value.producer for value in walks.reachable(graph.outputs, walks.operands)}
+    return [node for node in graph.sorted() if node in needed]
 
 
 def _equations(node: Node) -> list[tuple[Dim, Dim]]:

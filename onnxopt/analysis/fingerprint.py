@@ -12,10 +12,12 @@ justify a rewrite.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator
+import itertools
+from collections.abc import Hashable, Iterable
 
 from onnx import AttributeProto
 
+from onnxopt.analysis import walks
 from onnxopt.graph import Node, Value
 from onnxopt.graph.types import FLOATS
 
@@ -24,22 +26,12 @@ _MANY = 16  # a value with more readers, or a node with more operands and result
 
 def surroundings(nodes: Iterable[Node], distance: int) -> list[Node]:
     """The nodes, and those within some distance of them, in the order of the file."""
-    found = set(nodes)
-    frontier = found
-    for _ in range(distance):
-        frontier = {neighbour for node in frontier for neighbour in _neighbours(node)} - found
-        found |= frontier
-    return sorted(found, key=lambda node: (node.place, node.serial))
+    levels = itertools.islice(walks.levels(nodes, _neighbours), distance + 1)
+    return sorted(itertools.chain.from_iterable(levels), key=lambda node: (node.place, node.serial))
 
 
-def _neighbours(node: Node) -> Iterator[Node]:
-    if _is_wide(node):
-        return
-    for value in (*node.inputs, *node.outputs):
-        if value.producer:
-            yield value.producer
-        if not value.const and len(value.uses) <= _MANY:
-            yield from (reader for reader, _ in value.uses)
+def _neighbours(node: Node) -> Iterable[Node | None]:
+    return () if _is_wide(node) else walks.adjacent(v for v in (*node.inputs, *node.outputs) if not v.const)
 
 
 def _is_wide(node: Node) -> bool:

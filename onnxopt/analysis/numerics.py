@@ -16,12 +16,14 @@ whole range, so it grows only where the operators before it prove a bound.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 
 import numpy as np
 from onnx import TensorProto, helper
 
+from onnxopt.analysis import walks
 from onnxopt.analysis.attention import multiplies_activations
 from onnxopt.graph import Array, Node, NotConstant, UnknownRank, Value, parameter
 from onnxopt.graph.types import FLOATS
@@ -84,15 +86,14 @@ def is_sensitive(value: Value) -> bool:
 
     The search ends at a contraction or a normalization, whose own rounding is up to the runtime.
     """
-    level, reached = {value}, {value}
-    for _ in range(_REACH):
-        uses = [use for current in level for use in current.uses]
-        if any(_jumps(reader, slot) for reader, slot in uses):
-            return True
-        level = {carrier for reader, slot in uses for carrier in _carriers(reader, slot)} - reached
-        reached |= level
-        if not level or len(reached) > _WIDEST_SEARCH:
+    count = 0
+    levels = walks.levels([value], lambda current: [each for use in current.uses for each in _carriers(*use)])
+    for level in itertools.islice(levels, _REACH):
+        count += len(level)
+        if count > _WIDEST_SEARCH:
             break
+        if any(_jumps(reader, slot) for current in level for reader, slot in current.uses):
+            return True
     return False
 
 
@@ -185,19 +186,21 @@ def may_be_infinite(value: Value) -> bool:
     Regrouping a sum of such terms can turn a NaN into an infinity, and a weight of 0 does the reverse. The search
     ends at a contraction or a normalization.
     """
-    reached = [value] if value.dtype in FLOATS else []
-    for current in reached:
+    if value.dtype not in FLOATS:
+        return False
+    for current in itertools.islice(walks.reachable([value], _sources_of_infinity), _REACH):
         if current.const and not np.isfinite(current.const.array()).all():
             return True
-        node = current.producer
-        if node and node.op not in _WITHIN_ONE and _hands_on(node):
-            if _has_pole(node):
-                return True
-            fresh = [
-                operand for operand in dict.fromkeys(node.inputs) if operand.dtype in FLOATS and operand not in reached
-            ]
-            reached += fresh[: _REACH - len(reached)]
+        if current.producer and _has_pole(current.producer):
+            return True
     return False
+
+
+def _sources_of_infinity(value: Value) -> list[Value]:
+    node = value.producer
+    if not node or node.op in _WITHIN_ONE or not _hands_on(node):
+        return []
+    return [operand for operand in node.inputs if operand.dtype in FLOATS]
 
 
 def _has_pole(node: Node) -> bool:

@@ -18,8 +18,8 @@ from onnxopt.graph.dimensions import axis_label, dimension_names, distinct_symbo
 from onnxopt.graph.functions import Functions
 from onnxopt.ops import Family, operator
 from onnxopt.ops.custom import custom_types
-from onnxopt.ops.definitions import is_defined
 from onnxopt.ops.definitions.instantiate import instantiate
+from onnxopt.ops.definitions.library import is_defined
 from onnxopt.ops.schemas import from_type_proto
 from onnxopt.ops.shapes import constant_type, precision
 from onnxopt.symbolic import Atom, Dim, Expr, is_resolved, substitute, symbol, symbols

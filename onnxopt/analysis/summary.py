@@ -30,3 +30,8 @@ def summarize(model: Model) -> Summary:
             graphs += node.subgraphs
     by_count = dict(sorted(operators.items(), key=lambda item: (-item[1], item[0])))
     return Summary(operators.total(), sum(operators[op] for op in SHUFFLE_OPS), sum(weights.values()), by_count)
+
+
+def constant_bytes(model: Model) -> int:
+    tensors = {value.const for node in model.graph.walk() for value in node.inputs}
+    return sum(tensor.nbytes for tensor in tensors if tensor)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
+from onnxopt.analysis.loops import number_in
 from onnxopt.graph import Array, Node, Value
 from onnxopt.ops import Family, operator
 from onnxopt.ops.crossing import SHUFFLE_OPS
@@ -82,21 +83,16 @@ def _bounds(value: Value, depth: int = _DEPTH) -> _Bounds | None:
     """Of the elements of an int64 tensor, if it has any."""
     if value.dtype != TensorProto.INT64 or not depth:
         return None
-    if (number := _number(value)) is not None:
+    if (number := number_in(value)) is not None:
         return _Bounds(number, number)
     if value.const and value.const.size:
         return _Bounds(int(value.const.array().min()), int(value.const.array().max()))
     if node := value.made_by(*_PICK_FROM_FIRST):
         return _bounds(node.inputs[0], depth - 1)
     if node := value.made_by("Range"):
-        start, limit, step = map(_number, node.inputs)
+        start, limit, step = map(number_in, node.inputs)
         return _Bounds(start, limit - 1) if start is not None and limit is not None and step == 1 else None
     if node := value.made_by("Add"):
         a, b = (_bounds(operand, depth // 2) for operand in node.inputs)
         return _Bounds(a.least + b.least, a.greatest + b.greatest) if a and b else None
     return None
-
-
-def _number(value: Value) -> Dim | None:
-    data = value.type.data
-    return data[0] if data and len(data) == 1 else None

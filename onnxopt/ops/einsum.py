@@ -1,13 +1,13 @@
-"""Einsum equations with one label for every axis."""
+"""Einsum equations with one label for every axis, and the length of the sum in any contraction."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import NamedTuple
 
-from onnxopt.graph import Node, Type
+from onnxopt.graph import Node, NotConstant, Type, UnknownRank
 from onnxopt.ops.parameters import require
-from onnxopt.symbolic import Dim, broadcast
+from onnxopt.symbolic import Dim, broadcast, product
 
 _GREEK = 0x3B1
 
@@ -40,3 +40,30 @@ def einsum_type(node: Node) -> Type:
         for label, dim in zip(term, value.shape, strict=True):
             sizes[label] = broadcast(sizes.get(label, 1), dim)
     return Type(node.inputs[0].dtype, tuple(sizes[label] for label in equation.output))
+
+
+def summed_terms(node: Node) -> Dim | None:
+    """How many products a contraction sums for each element of its result. None for other nodes."""
+    try:
+        match node.op:
+            case "MatMul":
+                left, right = node.inputs
+                return _best_known(left.shape[-1], *(right.type.shape or ())[-2:][:1])
+            case "Gemm":
+                left, right = node.inputs[:2]
+                rows = (right.type.shape or ())[1 if node.attrs.get("transB") else 0 :][:1]
+                return _best_known(left.shape[0 if node.attrs.get("transA") else 1], *rows)
+            case "Conv" if node.attrs.get("group", 1) == 1:
+                return product(node.inputs[1].shape[1:])
+            case "Einsum":
+                equation = einsum_equation(node)
+                labels = "".join(equation.inputs)
+                sizes = dict(zip(labels, (dim for value in node.inputs for dim in value.shape), strict=True))
+                return product(size for label, size in sizes.items() if label not in equation.output)
+    except (NotConstant, UnknownRank):
+        pass
+    return None
+
+
+def _best_known(*equal: Dim) -> Dim:
+    return next((dim for dim in equal if isinstance(dim, int)), equal[0])

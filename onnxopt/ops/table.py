@@ -15,7 +15,7 @@ from onnxopt.graph import Node, Type, Value, schema
 from onnxopt.ops import arithmetic, classical, kernels, reshapes, shapes, windows
 from onnxopt.ops.axes import contracting, indexing, mapping, normalizing
 from onnxopt.ops.axes.description import Describe
-from onnxopt.ops.definitions import is_defined
+from onnxopt.ops.definitions.library import is_defined
 from onnxopt.ops.einsum import einsum_type
 from onnxopt.ops.kernels import Kernel, reducer, ufunc, variadic
 from onnxopt.ops.slices import slice_type

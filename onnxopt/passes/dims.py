@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from onnxopt.graph import Value
+from onnxopt.graph import NotConstant, Value
 from onnxopt.ops.reshapes import left_over
 from onnxopt.passes.rules import Rewriter
 from onnxopt.passes.twins import Twins
@@ -180,6 +180,14 @@ def materialize(rw: Rewriter, dims: Sequence[Dim], near: Sequence[Value] = (), *
     return _build(rw, min(dict.fromkeys(recipes), key=_cost)) if recipes else None
 
 
+def computed(rw: Rewriter, dims: Sequence[Dim], *near: Value, scalar: bool = False) -> Value:
+    """`materialize`, for a rule that must be refused if the dimensions cannot be computed."""
+    value = materialize(rw, dims, near, scalar=scalar)
+    if value is None:
+        raise NotConstant("the sizes that it needs cannot be computed there")
+    return value
+
+
 def _may_leave_open(source: Shape | None, shape: Shape, axis: int, is_nonempty: Callable[[Dim], object]) -> bool:
     """Whether a -1 can stand for one size of a Reshape's result.
 
@@ -257,9 +265,9 @@ def _is_zero_with(copied: Dim, dim: Dim) -> bool:
 
 def _invites_minus_one(rw: Rewriter, entries: Sequence[Dim], shape: Shape) -> bool:
     """Whether ONNX Runtime would put a -1 for a target's only computed size, beside a copied size that may be 0."""
-    computed = [entry for entry in entries if isinstance(entry, Expr)]
+    symbolic = [entry for entry in entries if isinstance(entry, Expr)]
     copied = [dim for dim, entry in zip(shape, entries, strict=True) if entry == 0]
-    return len(computed) == 1 and not all(map(rw.is_nonempty, copied))
+    return len(symbolic) == 1 and not all(map(rw.is_nonempty, copied))
 
 
 def _computed_reshape(rw: Rewriter, x: Value, shape: Shape) -> Value | None:

@@ -16,7 +16,7 @@ from onnxopt import data as feeds
 from onnxopt import graph
 from onnxopt.analysis.outputs import output_facts
 from onnxopt.analysis.shapes import Shapes as Types
-from onnxopt.analysis.sizes.space import size_space
+from onnxopt.analysis.size_space import size_space
 from onnxopt.analysis.summary import summarize
 from onnxopt.arguments import by_pattern, typical_of
 from onnxopt.data.axes import differing_axes, symbols_by_label, untied

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from onnxopt.analysis.sizes.space import describe
+from onnxopt.analysis.size_space import describe
 from onnxopt.data import InputSpec
 from onnxopt.graph import Model, Node, Value
 

@@ -23,8 +23,8 @@ from onnx import AttributeProto, FunctionProto, NodeProto
 
 from onnxopt.graph import ABSENT, Builder, Journal, Node, Value, attributes
 from onnxopt.graph.reader import operator_name
-from onnxopt.ops.definitions import HELPER, library
 from onnxopt.ops.definitions.emitter import Emitter, NotCovered, Repacked
+from onnxopt.ops.definitions.library import HELPER, library
 from onnxopt.ops.definitions.primitives import PRIMITIVES, is_true
 
 __all__ = ["NotCovered", "Repacked", "instantiate"]

@@ -5,8 +5,7 @@ from __future__ import annotations
 from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.labels import Blocked
-from onnxopt.passes.broadcasts.repetition import Repetition
-from onnxopt.passes.broadcasts.views import WOULD_UNFUSE
+from onnxopt.passes.broadcasts.repetition import WOULD_UNFUSE, Repetition
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import shuffled
 

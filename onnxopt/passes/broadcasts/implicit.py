@@ -11,11 +11,10 @@ from onnxopt.layout.labels import Blocked
 from onnxopt.ops import Family
 from onnxopt.ops.crossing import cross
 from onnxopt.ops.table import maps_elements, operators_of
-from onnxopt.passes.broadcasts.repetition import Repetition
-from onnxopt.passes.broadcasts.views import WOULD_UNFUSE, restored, viewed
-from onnxopt.passes.dims import materialize
+from onnxopt.passes.broadcasts.repetition import WOULD_UNFUSE, Repetition
+from onnxopt.passes.dims import computed
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.passes.shuffles.chains import shuffled
+from onnxopt.passes.shuffles.chains import restored, shuffled, viewed
 from onnxopt.symbolic import Shape
 
 _ELEMENTWISE = tuple(op for op in operators_of(Family.UNARY, Family.BROADCAST) if op != "PRelu")
@@ -94,7 +93,5 @@ def _broadcast_to(rw: Rewriter, x: Value, shape: Shape) -> Value:
         return x
     if any(old not in (1, new) for old, new in zip(have, want, strict=True)):
         raise NotConstant("only a run can tell which axes are stretched")
-    sizes = materialize(rw, [1 if old == new else new for old, new in zip(have, want, strict=True)], [x])
-    if sizes is None:
-        raise NotConstant("the number of copies cannot be computed there")
-    return rw.op("Expand", x, sizes)
+    sizes = [1 if old == new else new for old, new in zip(have, want, strict=True)]
+    return rw.op("Expand", x, computed(rw, sizes, x))

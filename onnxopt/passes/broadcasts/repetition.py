@@ -22,8 +22,10 @@ from onnxopt.layout.labels import Blocked, Operand, Signature, arrange, shuffle_
 from onnxopt.layout.shuffle import factorize
 from onnxopt.ops import axis_of, elements
 from onnxopt.ops.crossing import LONGEST_CHAIN, SHUFFLE_OPS, chain
+from onnxopt.passes.rules import Refusal
 from onnxopt.symbolic import Dim, Shape, product
 
+WOULD_UNFUSE = Refusal("the runtime would no longer fuse the attention")
 _MOST_INDICES = 1 << 16
 
 

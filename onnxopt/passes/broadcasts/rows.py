@@ -9,8 +9,9 @@ from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.labels import Blocked
 from onnxopt.ops.crossing import chain, cross
-from onnxopt.passes.broadcasts.views import WOULD_UNFUSE, restored, viewed
+from onnxopt.passes.broadcasts.repetition import WOULD_UNFUSE
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shuffles.chains import restored, viewed
 from onnxopt.symbolic import product
 
 

@@ -12,7 +12,7 @@ from onnxopt.ops import Family, axis_of, conv_geometry, operator
 from onnxopt.ops.crossing import as_shuffle, chain, cross
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.chunks.parts import concat, sizes_along, split
-from onnxopt.passes.matchers.projection import PROJECTIONS, Projection
+from onnxopt.passes.projection import PROJECTIONS, Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import replayed, reshaped, shuffled
 

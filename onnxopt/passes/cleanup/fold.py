@@ -13,6 +13,7 @@ from onnx import TensorProto, helper
 
 from onnxopt.analysis.inference import MALFORMED
 from onnxopt.analysis.numerics import is_sensitive
+from onnxopt.analysis.summary import constant_bytes
 from onnxopt.graph import Array, Node, NotConstant, Tensor, Value
 from onnxopt.graph.types import bits
 from onnxopt.graph.writer import embed, node_proto
@@ -29,9 +30,7 @@ MAX_RUNTIME_BYTES, MAX_RUNTIME_SECONDS = 256 << 20, 60
 """What one node may hand to the runtime, and the time that all such folds may take together."""
 
 _NATIVE_FLOATS = frozenset({TensorProto.FLOAT16, TensorProto.FLOAT, TensorProto.DOUBLE})
-_SELECTORS = frozenset(
-    {"Compress", "NonZero", "Unique"}
-)  # their results' sizes are unknown, but bounded by the inputs'
+_SELECTORS = ("Compress", "NonZero", "Unique")  # their results' sizes are unknown, but bounded by the inputs'
 _APPROXIMATED = frozenset({"Cos", "Exp", "Log", "Pow", "ReduceProd", "ReduceSum", "Sin", "Tanh"})
 """NumPy's last bit may differ from a runtime's here, which matters in floor(log(8) / log(2))."""
 _MANY_READERS = 64
@@ -87,17 +86,13 @@ def _growth(nodes: Sequence[Node]) -> int:
     return sum(map(_result_bytes, nodes)) - sum(freed)
 
 
-def _weight_bytes(rw: Rewriter) -> int:
-    return sum(tensor.nbytes for tensor in {v.const for node in rw.model.graph.walk() for v in node.inputs} if tensor)
-
-
 def _afford(node: Node, rw: Rewriter) -> bool:
     """Pay for folding a node, alone or along with all other readers of its largest operand."""
     budget = rw.memo(_Budget)
     if node in budget.paid or _result_bytes(node) <= FREE_BYTES:
         return True
     if budget.bytes_left is None:
-        budget.bytes_left = BASE_GROWTH_BYTES + int(_weight_bytes(rw) * GROWTH_SHARE)
+        budget.bytes_left = BASE_GROWTH_BYTES + int(constant_bytes(rw.model) * GROWTH_SHARE)
     nodes, growth = [node], _growth([node])
     largest = max(node.inputs, key=lambda value: value.const.nbytes if value.const else 0)
     if growth > 0 and len(largest.uses) > 1 and largest not in budget.shared:

@@ -41,6 +41,13 @@ class Affine(NamedTuple):
         scale, shift = (None if t is None else t.reshape((1,) * (x.rank - t.ndim) + t.shape) for t in terms)
         return Affine(x, scale, shift)
 
+    @property
+    def factor(self) -> float | None:
+        """The one number that it multiplies by, if it does nothing else."""
+        if self.shift is None and self.scale is not None and self.scale.size == 1:
+            return float(self.scale.item())
+        return None
+
     def then(self, outer: Affine) -> Affine | None:
         """Both as one, unless this one's shift is too large to multiply out."""
         scale, shift = self.scale, self.shift

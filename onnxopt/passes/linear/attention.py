@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxopt.analysis.attention import is_row_softmax, scores_of
 from onnxopt.analysis.numerics import is_moderate
 from onnxopt.graph import Array, Node, Value
 from onnxopt.ops import axis_of
 from onnxopt.ops.crossing import chain
 from onnxopt.passes.linear.affine import Affine, carried
-from onnxopt.passes.matchers.attention import is_row_softmax, scores_of
-from onnxopt.passes.matchers.projection import Projection
+from onnxopt.passes.projection import Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.passes.shuffles.chains import shuffled
 

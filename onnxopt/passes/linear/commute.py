@@ -8,15 +8,15 @@ from dataclasses import replace
 import numpy as np
 
 from onnxopt.analysis.numerics import cannot_overflow, may_be_infinite, rounds
-from onnxopt.graph import Array, Node, NotConstant, Value
+from onnxopt.graph import Array, Node, Value
 from onnxopt.layout.labels import Blocked, Role
 from onnxopt.ops import Family, Linearity, axis_of, conv_geometry, operator, reduced_axes
 from onnxopt.ops.axes.indexing import sliced_axes
 from onnxopt.ops.crossing import chain
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.dims import materialize
+from onnxopt.passes.dims import computed
 from onnxopt.passes.linear.affine import resized
-from onnxopt.passes.matchers.projection import PROJECTIONS, Projection
+from onnxopt.passes.projection import PROJECTIONS, Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.passes.shuffles.chains import shuffled
 
@@ -87,9 +87,7 @@ def _on_other_channels(rw: Rewriter, node: Node, x: Value, axis: int) -> Value:
     if node.op != "Resize" or not node.input(3) or node.input(3).shape == (0,):
         return rw.like(node, x).output
     shape = (*node.output.shape[:axis], x.shape[axis], *node.output.shape[axis + 1 :])
-    if not (sizes := materialize(rw, shape, [x])):
-        raise NotConstant("Resize gets its sizes at run time")
-    return rw.like(node, x, *node.inputs[1:3], sizes, axes=None).output
+    return rw.like(node, x, *node.inputs[1:3], computed(rw, shape, x), axes=None).output
 
 
 @rule("MatMul", "Gemm", "Conv")

@@ -12,7 +12,7 @@ from onnxopt.ops import Linearity, conv_geometry, operator, pad_amounts
 from onnxopt.ops.crossing import chain
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.linear.affine import AFFINE_OPS, Affine
-from onnxopt.passes.matchers.projection import PROJECTIONS, Projection
+from onnxopt.passes.projection import PROJECTIONS, Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.passes.shuffles.chains import replayed, shuffled
 
@@ -31,11 +31,6 @@ def _commuting_path(value: Value, scale: float) -> tuple[Value, list[Node]]:
     return value, path
 
 
-def _as_scalar(affine: Affine | None) -> float | None:
-    is_scalar = affine and affine.shift is None and affine.scale is not None and affine.scale.size == 1
-    return affine.scale.item() if is_scalar and affine and affine.scale is not None else None
-
-
 @rule(*AFFINE_OPS)
 @regrouping
 def into_producer(node: Node, rw: Rewriter) -> Rewrite:
@@ -44,7 +39,7 @@ def into_producer(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it is the bias already")
     if not (affine := Affine.of(node)):
         return Refusal("it is no constant scale or shift")
-    if (factor := _as_scalar(affine)) is not None:
+    if (factor := affine.factor) is not None:
         top, path = _commuting_path(affine.x, factor)
         projection = Projection.ending_at(top) if len(top.uses) == 1 else None
         if projection and all(may_rescale(step, factor) for step in path):
@@ -65,7 +60,7 @@ def into_consumer(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("its weights are not constant")
     top, path = _commuting_path(projection.x, 1)
     affine = Affine.of(top.producer) if len(top.uses) == 1 else None
-    if affine and (factor := _as_scalar(affine)) and factor > 0:
+    if affine and (factor := affine.factor) and factor > 0:
         if not all(may_rescale(step, 1 / factor) for step in path):
             return Refusal("without the scale, the values on the way could leave their type's range")
         return {projection.output: projection.after(np.array([factor]), None).build(rw, replayed(rw, path, affine.x))}

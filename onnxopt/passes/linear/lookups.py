@@ -8,7 +8,7 @@ from onnx import TensorProto
 from onnxopt.graph import Node, Tensor, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import axis_of, maps_elements
-from onnxopt.passes.matchers.projection import Projection
+from onnxopt.passes.projection import Projection
 from onnxopt.passes.recognition import activations
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import reshaped

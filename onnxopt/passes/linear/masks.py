@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxopt.analysis.attention import leads_to_softmax
 from onnxopt.analysis.numerics import is_moderate, is_wide
 from onnxopt.analysis.uniform import sole_element
 from onnxopt.graph import Node, Value
@@ -15,26 +16,18 @@ from onnxopt.ops.crossing import as_shuffle, chain, cross
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.passes.shuffles.chains import shuffled
 
-_LONGEST_PATH = 6
 _MOST_LAYERS = 256
 
 
-def _leads_to_softmax(value: Value) -> bool:
+def _is_scores(value: Value) -> bool:
     """Whether only a Softmax sees a value, through sums, choices and shuffles. It cannot tell the sign of a zero."""
-    for _ in range(_LONGEST_PATH):
-        reader = value.sole_consumer
-        if not reader or not (reader.op in ("Softmax", "Add", "Where", "Cast") or as_shuffle(reader)):
-            return False
-        if reader.op == "Softmax":
-            return True
-        value = reader.output
-    return False
+    return leads_to_softmax(value, lambda step: step.op in ("Add", "Where", "Cast") or as_shuffle(step))
 
 
 @rule("Add", "Where")
 def drop_empty_mask(node: Node, rw: Rewriter) -> Rewrite:
     """softmax(s + zeros), softmax(where(all true, s, c)) -> softmax(s), however the mask is computed."""
-    if not _leads_to_softmax(node.output):
+    if not _is_scores(node.output):
         return Refusal("it masks no scores")
     if node.op == "Where":
         condition = sole_element(node.inputs[0])
@@ -57,7 +50,7 @@ class _TwoAddends(NamedTuple):
 
     @staticmethod
     def of(outer: Node) -> _TwoAddends | None:
-        if outer.op != "Add" or not _leads_to_softmax(outer.output):
+        if outer.op != "Add" or not _is_scores(outer.output):
             return None
         for slot, operand in enumerate(outer.inputs):
             top, shuffle = chain(operand, private=True)
@@ -68,9 +61,8 @@ class _TwoAddends(NamedTuple):
                 except Blocked:
                     return None
                 if (view := views[at]) and (operand is top or view.target == operand.shape):
-                    return _TwoAddends(
-                        inner.inputs[at], view, inner.inputs[1 - at], views[1 - at], outer.inputs[1 - slot]
-                    )
+                    first, second = inner.inputs[1 - at], outer.inputs[1 - slot]
+                    return _TwoAddends(inner.inputs[at], view, first, views[1 - at], second)
         return None
 
     @property

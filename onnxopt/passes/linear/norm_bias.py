@@ -9,25 +9,17 @@ import numpy as np
 
 from onnxopt.analysis.attention import feeds_attention
 from onnxopt.analysis.numerics import peak
+from onnxopt.analysis.patterns import keeps_rows
 from onnxopt.graph import Array, Node, Tensor, Value
-from onnxopt.ops import Family, axis_of, operator, permutation
+from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.ops.normalization import NORMALIZATIONS, Normalization
-from onnxopt.passes.matchers.projection import Projection
+from onnxopt.passes.projection import Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.passes.shuffles.chains import replayed
 
 _MEAN = 0.25  # small enough to cost z no precision, and large enough not to magnify the rounding of its sum
 _SCALE = 2  # exact; a scale of 1 would be cleaned away, and ONNX Runtime needs it to see a spelled-out LayerNorm
 _LONGEST_PATH, _MOST_READERS = 6, 8
-
-
-def _keeps_rows(node: Node) -> bool:
-    """Whether each row of the result is a row of the input."""
-    if node.op == "Gather":
-        return axis_of(node) < node.inputs[0].rank - 1
-    if operator(node).family is not Family.SHUFFLE or node.inputs[0].shape[-1:] != node.output.shape[-1:]:
-        return False
-    return node.op != "Transpose" or permutation(node)[-1] == node.output.rank - 1
 
 
 @rule("MatMul", "Gemm", enables=("affine",))
@@ -42,9 +34,9 @@ def biases_into_weights(node: Node, rw: Rewriter) -> Rewrite:
     projections = [p for p in map(Projection.of, readers) if p and not p.is_conv]
     if not projections or projections[0].node is not node:
         return Refusal("it is not the first projection of its input")
-    while len(path) < _LONGEST_PATH and x.producer and _keeps_rows(x.producer):
-        path.insert(0, x.producer)
-        x = x.producer.inputs[0]
+    while len(path) < _LONGEST_PATH and (step := x.made_by("Gather", *SHUFFLE_OPS)) and keeps_rows(step):
+        path.insert(0, step)
+        x = step.inputs[0]
     source = x.made_by(*NORMALIZATIONS)
     norm = Normalization.of(source) if source else None
     if not source or not norm or not norm.centered or norm.axes != (x.rank - 1,) or source.graph is not node.graph:

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxopt.analysis.attention import multiplies_activations
 from onnxopt.analysis.numerics import is_representable, may_rescale
+from onnxopt.analysis.patterns import Scaling
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, Value
 from onnxopt.ops.crossing import SHUFFLE_OPS
@@ -20,17 +21,10 @@ _COPIES = (*SHUFFLE_OPS, "Expand", "Tile", "Gather")
 _LONGEST_PATH = 6
 
 
-class _Scale(NamedTuple):
-    node: Node
-    x: Value
-    factor: float
-
-    @staticmethod
-    def of(node: Node | None) -> _Scale | None:
-        affine = Affine.of(node) if node and node.op in ("Mul", "Div") else None
-        if not node or not affine or affine.scale is None or affine.scale.size != 1:
-            return None
-        return _Scale(node, affine.x, affine.scale.item())
+def _scale(node: Node | None) -> Scaling | None:
+    """A scaling that may move: of floats, by an ordinary number, and with no change of shape."""
+    scaling = Scaling.of(node)
+    return scaling if scaling and Affine.of(node) else None
 
 
 class _Operand(NamedTuple):
@@ -38,7 +32,7 @@ class _Operand(NamedTuple):
 
     top: Value
     copies: list[Node]
-    scale: _Scale | None
+    scale: Scaling | None
 
     @staticmethod
     def of(value: Value, sizes: ExampleSizes) -> _Operand:
@@ -48,7 +42,7 @@ class _Operand(NamedTuple):
                 break
             copies.insert(0, node)
             value = node.inputs[0]
-        return _Operand(value, copies, _Scale.of(value.producer) if len(value.uses) == 1 else None)
+        return _Operand(value, copies, _scale(value.producer) if len(value.uses) == 1 else None)
 
     @property
     def unscaled(self) -> Value:
@@ -62,7 +56,7 @@ def scale_smaller_operand(node: Node, rw: Rewriter) -> Rewrite:
     if len(node.inputs) != 2 or not multiplies_activations(node):
         return Refusal("it is no product of two activations")
     operands = [_Operand.of(value, rw.sizes) for value in node.inputs]
-    after = _Scale.of(node.output.sole_consumer)
+    after = _scale(node.output.sole_consumer)
     if after and after.node.graph is not node.graph:
         after = None
     slot = min((0, 1), key=lambda at: rw.sizes.elements(node.inputs[at]))

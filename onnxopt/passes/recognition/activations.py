@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from onnxopt.analysis.numerics import is_representable, is_wide
 from onnxopt.graph import Builder, Node, Value, parameter
-from onnxopt.passes.matchers.polynomials import ARITHMETIC, Polynomial, expand, expand_operand, matches, variables
+from onnxopt.passes.recognition.polynomials import ARITHMETIC, Polynomial, expand, expand_operand, matches, variables
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 
 COMPOSITE = "onnxopt::Activation"

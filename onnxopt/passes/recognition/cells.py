@@ -11,10 +11,60 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from onnxopt.graph import Node, Value
-from onnxopt.passes.matchers.polynomials import expand, matches, variables
-from onnxopt.passes.matchers.sums import ProductSum, product_sum
+from onnxopt.analysis import walks
+from onnxopt.analysis.patterns import both_orders
+from onnxopt.graph import Array, Node, Value
+from onnxopt.ops import axis_of, split_sizes
+from onnxopt.ops.parameters import numbers
+from onnxopt.passes.recognition.polynomials import expand, matches, variables
 from onnxopt.passes.rules import Refusal
+
+_DEPTH = 8
+
+
+class Columns(NamedTuple):
+    """Some columns of a constant matrix, or of a bias."""
+
+    constant: Value
+    is_transposed: bool
+    start: int
+
+    def of(self, array: Array, width: int) -> Array:
+        return (array.T if self.is_transposed else array)[..., self.start : self.start + width]
+
+
+class ProductSum(NamedTuple):
+    """The sum of x @ W over some values x, and of biases."""
+
+    products: tuple[tuple[Value, Columns], ...]
+    biases: tuple[Columns, ...]
+
+
+def product_sum(value: Value, start: int = 0, depth: int = _DEPTH) -> ProductSum | None:
+    """Columns of a matrix from `start` on, as an affine function."""
+    node = value.producer
+    if value.const:
+        is_bias = value.rank and value.shape[:-1] in ((), (1,))
+        return ProductSum((), (Columns(value, False, start),)) if is_bias else None
+    if not node or not depth or value.rank != 2:
+        return None
+    if node.op == "Split" and axis_of(node) == 1:
+        offset = sum(numbers(split_sizes(node))[: node.outputs.index(value)])
+        return product_sum(node.inputs[0], start + offset, depth - 1)
+    if node.op in ("MatMul", "Gemm") and node.inputs[1].const and node.inputs[1].rank == 2:
+        if node.attrs.get("transA") or node.attrs.get("alpha", 1) != 1 or node.attrs.get("beta", 1) not in (0, 1):
+            return None
+        own = ((node.inputs[0], Columns(node.inputs[1], bool(node.attrs.get("transB")), start)),)
+        addends = node.inputs[2:] if node.attrs.get("beta", 1) else []
+    elif node.op in ("Add", "Sum"):
+        own, addends = (), node.inputs  # type: ignore[assignment]
+    else:
+        return None
+    parts = [product_sum(v, start, depth - 1) if v.shape[-1:] == value.shape[-1:] else None for v in addends if v]
+    known = [part for part in parts if part]
+    if len(known) < len(parts):
+        return None
+    return ProductSum(own + sum((part.products for part in known), ()), sum((part.biases for part in known), ()))
 
 
 class Cell(NamedTuple):
@@ -50,9 +100,7 @@ def _gate(value: Value, op: str, h: Value) -> ProductSum | None:
 
 def _factors(value: Value, op: str) -> tuple[Value, Value] | None:
     """(a, b) if the value is a * b with a made by `op`."""
-    node = value.made_by("Mul")
-    pairs = (node.inputs, node.inputs[::-1]) if node else ()
-    return next(((a, b) for a, b in pairs if a.made_by(op)), None)
+    return next(((a, b) for a, b in both_orders(value.made_by("Mul")) if a.made_by(op)), None)
 
 
 def lstm_cell(h: Value) -> Cell | None:
@@ -60,7 +108,7 @@ def lstm_cell(h: Value) -> Cell | None:
     output = _factors(h, "Sigmoid")
     squash = output[1].made_by("Tanh") if output else None
     update = squash.inputs[0].made_by("Add") if squash else None
-    for kept, added in (update.inputs, update.inputs[::-1]) if update else ():
+    for kept, added in both_orders(update):
         old, new = _factors(kept, "Sigmoid"), _factors(added, "Sigmoid")
         if output and update and old and new:
             gates = [_gate(v, "Sigmoid", h) for v in (new[0], output[0], old[0])] + [_gate(new[1], "Tanh", h)]
@@ -82,7 +130,7 @@ def gru_cell(h: Value) -> Cell | None:
     total = n.producer.inputs[0].made_by("Add") if n.producer else None
     if not total or not matches(blend, {(n,): 1, (z, n): -1, (z, previous): 1}, h.dtype):
         return None
-    for outside, reset in (total.inputs, total.inputs[::-1]):
+    for outside, reset in both_orders(total):
         if inside := _factors(reset, "Sigmoid"):
             gates = [_gate(z, "Sigmoid", h), _gate(inside[0], "Sigmoid", h), _term(outside, h), _term(inside[1], h)]
             if all(gates) and gates[3] and [x for x, _ in gates[3].products] == [previous]:
@@ -98,16 +146,6 @@ def _earlier(cell: Cell, read: Callable[[Value], Cell | None]) -> Cell | None:
     """The step before, if it has the same weights and hands over all its states."""
     steps = (read(value) for value in _operands(cell))
     return next((s for s in steps if s and s.weights == cell.weights and s.results[1:] == cell.states), None)
-
-
-def _depends_on(values: Sequence[Value], sources: Sequence[Value]) -> bool:
-    pending, seen = list(values), set(values)
-    while pending:
-        producer = pending.pop().producer
-        fresh = [value for value in (producer.operands() if producer else ()) if value not in seen]
-        seen.update(fresh)
-        pending += fresh
-    return not seen.isdisjoint(sources)
 
 
 def _is_recurrent(product: Node, cell: Cell) -> bool:
@@ -147,6 +185,7 @@ def ending_in(last: Cell, read: Callable[[Value], Cell | None], root: Node) -> U
     input_shape = (h.shape[0], inputs[0].shape[1])
     if any(state.shape != h.shape for state in states) or any(x.shape != input_shape for x in inputs):
         return Refusal("a state or an input is broadcast")
-    if _depends_on(inputs, [result for step in steps for result in step.results]):
+    results = {result for step in steps for result in step.results}
+    if not results.isdisjoint(walks.reachable(inputs, walks.operands)):
         return Refusal("an input depends on an earlier step")
     return Unrolled(steps, inputs, states)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxopt.analysis.attention import scores_of
 from onnxopt.analysis.numerics import cannot_overflow, float_inputs, may_be_infinite, raw_inputs
 from onnxopt.graph import Node
 from onnxopt.ops.crossing import past_shuffles
-from onnxopt.passes.matchers.attention import scores_of
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 
 

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, helper
 
+from onnxopt.analysis.patterns import Scaling, both_orders, is_skip_connection, scalar
 from onnxopt.graph import Node, Value
 from onnxopt.ops import reduced_axes
 from onnxopt.ops.crossing import chain
 from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.matchers.polynomials import is_close, scalar
+from onnxopt.passes.recognition.polynomials import is_close
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.symbolic import product
 
@@ -32,10 +33,10 @@ def _unshaped(value: Value) -> Value:
 
 
 def _with_scalar(value: Value, op: str) -> tuple[Value, float] | None:
-    """(x, c) if the value is op(x, c), up to reshapes. Add, Mul and Max may have c first."""
+    """(x, c) if the value is op(x, c), up to reshapes. Add and Max may have c first."""
     node = _unshaped(value).made_by(op)
     if node and len(node.inputs) == 2:
-        for x, constant in (node.inputs, node.inputs[::-1])[: 1 if op in ("Div", "Pow") else 2]:
+        for x, constant in both_orders(node)[: 1 if op == "Pow" else 2]:
             if (number := scalar(constant)) is not None:
                 return x, number
     return None
@@ -51,10 +52,10 @@ def _mean(value: Value) -> _Statistic | None:
         x, weights = node.inputs[1], np.unique(row.array())
         is_uniform = len(weights) == 1 and is_close(weights[0] * row.size, 1, value.dtype)
         return _Statistic(x, (x.rank - 2,)) if is_uniform and x.rank > 1 else None
-    for op, power in (("Mul", -1), ("Div", 1)):
-        if (scaled := _with_scalar(value, op)) and scaled[1] and (total := _reduction(scaled[0], "ReduceSum")):
-            count = product(total.of.shape[axis] for axis in total.axes)
-            return total if isinstance(count, int) and is_close(scaled[1] ** power, count, value.dtype) else None
+    scaling = Scaling.of(_unshaped(value).producer)
+    if scaling and (total := _reduction(scaling.x, "ReduceSum")):
+        count = product(total.of.shape[axis] for axis in total.axes)
+        return total if isinstance(count, int) and is_close(scaling.factor * count, 1, value.dtype) else None
     return _reduction(value, "ReduceMean")
 
 
@@ -133,11 +134,11 @@ def recognize(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it is no product of two float values")
     if node.op == "Div":
         return _normalized(rw, *node.inputs, inverse=False) or Refusal("it divides by no deviation")
-    for deviation, factor in (node.inputs, node.inputs[::-1]):
+    for deviation, factor in both_orders(node):
         if result := _normalized(rw, deviation, factor, inverse=True):
             return result
         if (scaled := factor.made_by("Mul")) and len(factor.uses) == 1:
-            for inverse, scale in (scaled.inputs, scaled.inputs[::-1]):
+            for inverse, scale in both_orders(scaled):
                 if scale.const and (result := _normalized(rw, deviation, inverse, inverse=True)):
                     return rw.op("Mul", result, scale)
     return Refusal("it divides by no deviation")
@@ -160,7 +161,7 @@ def _spread(rw: Rewriter, operand: Value, norm: Normalization, x: Value) -> Valu
 @regrouping
 def absorb_affine(node: Node, rw: Rewriter) -> Rewrite:
     """norm(x) * γ + β -> norm(x, γ, β), for weights that vary only along the normalized axes."""
-    for value, weight in (node.inputs, node.inputs[::-1]):
+    for value, weight in both_orders(node):
         source = value.made_by(*NORMALIZATIONS)
         if not source or len(value.uses) > 1 or not (norm := Normalization.of(source)):
             continue
@@ -233,3 +234,11 @@ def lower(node: Node, rw: Rewriter) -> Rewrite:
     for op, operand in (("Mul", node.input(1)), ("Add", bias)):
         y = rw.op(op, y, operand) if operand else y
     return y
+
+
+@rule("Add")
+def residual_as_sum(node: Node, rw: Rewriter) -> Rewrite:
+    """norm(Add(x, y)) -> norm(Sum(x, y)), which ONNX Runtime leaves to its fast LayerNorm kernel."""
+    if not is_skip_connection(node):
+        return Refusal("it is no residual before a normalization")
+    return rw.op("Sum", *node.inputs)

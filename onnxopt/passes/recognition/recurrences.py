@@ -10,8 +10,7 @@ from onnx import TensorProto
 
 from onnxopt.graph import ABSENT, Array, Node, Tensor, Value, enclosing
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.matchers.sums import Columns
-from onnxopt.passes.recognition.cells import Cell, Unrolled, ending_in, gru_cell, lstm_cell
+from onnxopt.passes.recognition.cells import Cell, Columns, Unrolled, ending_in, gru_cell, lstm_cell
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.passes.shuffles.chains import reshaped
 

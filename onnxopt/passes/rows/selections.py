@@ -18,7 +18,7 @@ from onnxopt.layout.spans import Span, locate
 from onnxopt.ops import axis_of
 from onnxopt.ops.axes.indexing import sliced_axes
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.dims import materialize
+from onnxopt.passes.dims import computed
 from onnxopt.passes.rules import Rewriter
 from onnxopt.passes.shuffles.chains import reshaped, shuffled, transposed
 from onnxopt.symbolic import Dim, Shape, divide_exactly, product
@@ -141,9 +141,7 @@ class Batched(Selection):
         matrix = self._matrix(rw, is_batch_first)
         of_matrix = {1: matrix.shape[0], 3: matrix.shape[1]}
         kept = [axis for axis, dim in enumerate(shape) if dim != 1]
-        repeats = materialize(rw, [1 if axis in of_matrix else shape[axis] for axis in kept], [x])
-        if not repeats:
-            raise NotConstant("the length of a row cannot be computed")
+        repeats = computed(rw, [1 if axis in of_matrix else shape[axis] for axis in kept], x)
         indices = rw.op("Expand", reshaped(rw, matrix, *(of_matrix.get(axis, 1) for axis in kept)), repeats)
         table = reshaped(rw, x, *(shape[axis] for axis in kept))
         return rw.op("GatherElements", table, indices, axis=kept.index(3 if is_batch_first else 1))

@@ -50,6 +50,19 @@ def reshaped(rw: Rewriter, x: Value, *shape: Dim) -> Value:
     return shuffled(rw, x, Shuffle.reshape(x.shape, shape))
 
 
+def viewed(rw: Rewriter, operand: Value, view: Shuffle | None) -> Value:
+    """view(operand), from above any reshapes, so that no new node reads their shapes and keeps them alive."""
+    if view is None or view.is_identity:
+        return operand
+    top, above = chain(operand)
+    return shuffled(rw, operand, view) if above.steps else shuffled(rw, top, above.then(view))
+
+
+def restored(rw: Rewriter, result: Value, view: Shuffle) -> Value:
+    """The value of which the result is a view, up to a reshape."""
+    return shuffled(rw, result, view.inverse()._replace(source=result.shape))
+
+
 def replayed(rw: Rewriter, path: Iterable[Node], value: Value) -> Value:
     """Copies of some nodes, each reading the one before, and the first this value."""
     for node in path:

@@ -1,8 +1,9 @@
 """Other spellings of a computation, which more than one runtime may run better. The cost model decides."""
 
 from onnxopt.passes.linear import folding
+from onnxopt.passes.recognition import norms
 from onnxopt.passes.rules import Pass, Phase
-from onnxopt.passes.variants import convolutions, gathers, residuals, tiles
+from onnxopt.passes.variants import convolutions, gathers, tiles
 
 PASSES = (
     Pass(
@@ -31,7 +32,7 @@ PASSES = (
     ),
     Pass(
         "residual-sum",
-        (residuals.residual_as_sum,),
+        (norms.residual_as_sum,),
         summary="Spell the residual Add before a LayerNorm as Sum",
         phase=Phase.SPECIALIZE,
         cost_guarded=True,

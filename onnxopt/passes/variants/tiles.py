@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from onnxopt.analysis.attention import mixing_of, scores_of
 from onnxopt.graph import Node, Value
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.matchers.attention import mixing_of, scores_of
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 
 _TILE_BYTES = 4 << 20  # the scores of one tile: few enough to stay in the cache, and enough for threads to share

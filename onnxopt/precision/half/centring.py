@@ -19,7 +19,7 @@ from onnxopt.graph import Array, Node, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import Family, Linearity, operator
 from onnxopt.precision.half.masks import only_softmaxed
-from onnxopt.precision.half.paths import HEAVY, is_normalization, rearranges, scalar
+from onnxopt.precision.half.paths import HEAVY, fill_value, is_normalization, rearranges
 from onnxopt.precision.half.recast import FLOAT, Edge
 
 LARGE_MEAN = "its values may have a large mean or size, beside which 16 bits would lose their spread"
@@ -72,7 +72,7 @@ def _common_shift(node: Node) -> float | None:
     has_one_filter = is_bias and (node.output.type.shape or ())[-1:] == (1,)
     if node.op not in ("Add", "Sub") or has_one_filter:
         return None
-    first, second = map(scalar, node.inputs)
+    first, second = map(fill_value, node.inputs)
     return first if second is None else -second if node.op == "Sub" else second
 
 

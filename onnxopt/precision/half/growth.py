@@ -14,20 +14,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+from onnxopt.analysis import walks
 from onnxopt.analysis.attention import is_attention_product, is_in_attention
+from onnxopt.analysis.loops import past_identities
+from onnxopt.analysis.patterns import both_orders
 from onnxopt.graph import Graph, Node, NotConstant, UnknownRank, Value, parameter
 from onnxopt.graph.types import FLOATS, bits
 from onnxopt.ops import Family, operator, reduced_axes
-from onnxopt.precision.half.paths import (
-    HEAVY,
-    between,
-    exponent,
-    is_normalization,
-    keeps_magnitude,
-    moves,
-    scalar,
-    summed_terms,
-)
+from onnxopt.ops.einsum import summed_terms
+from onnxopt.precision.half.paths import HEAVY, between, exponent, fill_value, is_normalization, keeps_magnitude, moves
 from onnxopt.precision.half.recast import FLOAT, Edge
 from onnxopt.symbolic import Dim, product
 
@@ -220,7 +215,7 @@ def _data(node: Node) -> Sequence[Value]:
 def _is_negligible(value: Value) -> bool:
     if value.const and value.const.size > 1:
         return False
-    number = scalar(value)
+    number = fill_value(value)
     return number is not None and abs(number) <= _NEGLIGIBLE
 
 
@@ -306,21 +301,15 @@ def _divides(value: Value, is_count: bool) -> bool:
 
 def _accumulators(graph: Graph) -> Iterator[tuple[Node, Value]]:
     """Each `output = input + term` whose term, unlike a residual branch, does not read that input."""
-    for result in graph.outputs:
-        while copy := result.made_by("Identity"):
-            result = copy.inputs[0]
+    for result in map(past_identities, graph.outputs):
         if result.dtype == FLOAT and (addition := result.made_by("Add")):
-            for state, term in (addition.inputs, addition.inputs[::-1]):
+            for state, term in both_orders(addition):
                 is_alike = len(state.type.shape or ()) == len(result.type.shape or ())
                 if state in graph.inputs and is_alike and term.producer and not _depends_on(term, state):
                     yield addition, state
 
 
 def _depends_on(value: Value, source: Value) -> bool:
-    seen, worklist = {value}, [value]
-    while worklist:
-        node = worklist.pop().producer
-        fresh = set(node.operands()) - seen if node and node.op not in ("Shape", "Size") else set()
-        seen |= fresh
-        worklist += fresh
-    return source in seen
+    return source in walks.reachable(
+        [value], lambda each: [] if each.made_by("Shape", "Size") else walks.operands(each)
+    )

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxopt.analysis import walks
 from onnxopt.analysis.bodies import body_of
 from onnxopt.graph import Node, Value
 from onnxopt.precision.half.paths import HEAVY, moves
@@ -165,13 +166,7 @@ class _Fills:
 
     def makers(self, value: Value) -> set[Node]:
         """The nodes through which fills reach a value."""
-        nodes: set[Node] = set()
-        worklist = [value]
-        while worklist:
-            if (node := worklist.pop().producer) and node not in nodes:
-                nodes.add(node)
-                worklist += [operand for operand in node.inputs if operand in self.sizes]
-        return nodes
+        return set(walks.reachable([value.producer], lambda node: [v.producer for v in node.inputs if v in self.sizes]))
 
 
 def _makes_masks(node: Node) -> bool:

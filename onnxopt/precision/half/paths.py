@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
@@ -9,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.graph import Node, NotConstant, UnknownRank, Value
+from onnxopt.analysis import walks
+from onnxopt.graph import Node, Value
 from onnxopt.graph.types import FLOATS, bits
-from onnxopt.ops import einsum_equation, operator
+from onnxopt.ops import operator
 from onnxopt.precision.half.recast import FLOAT, Edge
-from onnxopt.symbolic import Dim, product
 
 HEAVY = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"})
 SUMS = ("ReduceMean", "ReduceSum")
@@ -36,23 +37,13 @@ def between(
 ) -> Paths:
     """All that lies between a source and a sink. `carried` gives the operands that a node passes on to its results."""
     sinks = [(node, slot) for node, slot in sinks if node.input(slot).dtype == FLOAT]
-    upstream = {node.inputs[slot] for node, slot in sinks}
+    predecessors = functools.partial(_predecessors, carried=carried)
+    upstream = list(walks.reachable((node.inputs[slot] for node, slot in sinks), predecessors))
     successors: defaultdict[Value, list[Value]] = defaultdict(list)
-    worklist = list(upstream)
-    while worklist:
-        value = worklist.pop()
-        for operand in _predecessors(value, carried):
+    for value in upstream:
+        for operand in predecessors(value):
             successors[operand].append(value)
-            if operand not in upstream:
-                upstream.add(operand)
-                worklist.append(operand)
-
-    reached: set[Value] = set()
-    worklist = [value for value in upstream if is_source(value)]
-    while worklist:
-        if (value := worklist.pop()) not in reached:
-            reached.add(value)
-            worklist += successors[value]
+    reached = set(walks.reachable(filter(is_source, upstream), lambda value: successors[value]))
     return Paths(reached, [node for node, slot in sinks if node.inputs[slot] in reached])
 
 
@@ -73,7 +64,7 @@ def rearranges(node: Node) -> bool:
     return moves(node) or node.op in _SELECTING
 
 
-def scalar(value: Value) -> float | None:
+def fill_value(value: Value) -> float | None:
     """The one number that fills a value, if it is a constant, an input's default, or moved from one."""
     while not value.const and (node := value.made_by(*_KEEP_A_FILL)):
         value = node.inputs[0]
@@ -88,10 +79,14 @@ def scalar(value: Value) -> float | None:
 def exponent(node: Node) -> float | None:
     """The power to which a node raises its first operand, where it does nothing else."""
     if node.op == "Pow":
-        return scalar(node.inputs[1])
+        return fill_value(node.inputs[1])
     if node.op == "Mul" and node.inputs[0] is node.inputs[1]:
         return 2
     return {"Reciprocal": -1, "Sqrt": 0.5}.get(node.op)
+
+
+def inverts(node: Node) -> bool:
+    return (exponent(node) or 0) < 0 or (node.op == "Div" and bool(node.inputs[0].const))
 
 
 def keeps_magnitude(node: Node) -> list[Value]:
@@ -106,33 +101,6 @@ def keeps_magnitude(node: Node) -> list[Value]:
 def casts_wide_integers(node: Node) -> bool:
     source = node.input(0).dtype
     return node.op in ("Cast", "CastLike") and source not in FLOATS and bits(source) > 8
-
-
-def summed_terms(node: Node) -> Dim | None:
-    """How many products a contraction sums for each element of its result. None for other nodes."""
-    try:
-        match node.op:
-            case "MatMul":
-                left, right = node.inputs
-                return _best_known(left.shape[-1], *(right.type.shape or ())[-2:][:1])
-            case "Gemm":
-                left, right = node.inputs[:2]
-                rows = (right.type.shape or ())[1 if node.attrs.get("transB") else 0 :][:1]
-                return _best_known(left.shape[0 if node.attrs.get("transA") else 1], *rows)
-            case "Conv" if node.attrs.get("group", 1) == 1:
-                return product(node.inputs[1].shape[1:])
-            case "Einsum":
-                equation = einsum_equation(node)
-                labels = "".join(equation.inputs)
-                sizes = dict(zip(labels, (dim for value in node.inputs for dim in value.shape), strict=True))
-                return product(size for label, size in sizes.items() if label not in equation.output)
-    except (NotConstant, UnknownRank):
-        pass
-    return None
-
-
-def _best_known(*equal: Dim) -> Dim:
-    return next((dim for dim in equal if isinstance(dim, int)), equal[0])
 
 
 def is_normalization(node: Node) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto
 
+from onnxopt.analysis import walks
 from onnxopt.analysis.bodies import parts_of
 from onnxopt.graph import Model, Node, Tensor, Value
 from onnxopt.ops.axes.description import is_block_quantized
@@ -209,15 +210,14 @@ def _is_heavy(node: Node) -> bool:
 def _islands(nodes: Collection[Node]) -> list[list[Node]]:
     """The groups that fp32 values connect."""
     unseen, islands = set(nodes), []
+
+    def neighbours(node: Node) -> list[Node | None]:
+        producers = (value.producer for value in node.inputs if value.dtype == FLOAT)
+        readers = (reader for value in node.outputs if value.dtype == FLOAT for reader, _ in value.uses)
+        return [other for other in (*producers, *readers) if other in unseen]
+
     for start in nodes:
         if start in unseen:
-            unseen.remove(start)
-            islands.append(island := [start])
-            for node in island:
-                producers = (value.producer for value in node.inputs if value.dtype == FLOAT)
-                readers = (reader for value in node.outputs if value.dtype == FLOAT for reader, _ in value.uses)
-                for neighbour in (*producers, *readers):
-                    if neighbour is not None and neighbour in unseen:
-                        unseen.remove(neighbour)
-                        island.append(neighbour)
+            islands.append(list(walks.reachable([start], neighbours)))
+            unseen.difference_update(islands[-1])
     return islands

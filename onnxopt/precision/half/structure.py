@@ -21,6 +21,7 @@ from collections.abc import Collection, Iterator, Sequence
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import Family, operator, reduced_axes
+from onnxopt.ops.einsum import summed_terms
 from onnxopt.precision.half.centring import centring
 from onnxopt.precision.half.growth import growth
 from onnxopt.precision.half.paths import (
@@ -31,11 +32,11 @@ from onnxopt.precision.half.paths import (
     between,
     casts_wide_integers,
     exponent,
+    fill_value,
+    inverts,
     keeps_magnitude,
     moves,
     rearranges,
-    scalar,
-    summed_terms,
 )
 from onnxopt.precision.half.recast import FLOAT, Edge
 
@@ -124,7 +125,7 @@ def _is_summed(value: Value) -> bool:
 def _guards(order: Sequence[Node]) -> list[Node]:
     """From a margin to the singularity that it avoids, and from the huge inverse of a margin to where it is applied."""
     guarded = between(_is_guarded, _keeps_margin, _singular_operands(order))
-    inverses = [node.output for node in guarded.ends if _inverts(node)]
+    inverses = [node.output for node in guarded.ends if inverts(node)]
     return [*guarded.nodes(), *_until_applied(inverses)]
 
 
@@ -133,7 +134,7 @@ def _is_guarded(value: Value) -> bool:
     if not (node := value.made_by(*BOUNDING, *_BIASED)):
         return False
     operands = node.inputs[2:3] if node.op in _BIASED else node.inputs
-    bounds = [*map(scalar, operands), node.attrs.get("min"), node.attrs.get("max")]
+    bounds = [*map(fill_value, operands), node.attrs.get("min"), node.attrs.get("max")]
     return any(0 < min(abs(bound), abs(1 - abs(bound))) < _MARGIN for bound in bounds if bound is not None)
 
 
@@ -144,10 +145,6 @@ def _keeps_margin(node: Node) -> list[Value]:
         node.op in (*BOUNDING, *POOLING, "Abs", "Mul", "Neg", "Relu") or operator(node).family is Family.REDUCE
     )
     return node.inputs if is_arithmetic or rearranges(node) else []
-
-
-def _inverts(node: Node) -> bool:
-    return (exponent(node) or 0) < 0 or (node.op == "Div" and bool(node.inputs[0].const))
 
 
 def _until_applied(factors: list[Value]) -> set[Node]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxopt.graph import Array
 from onnxopt.ops import conv_geometry
-from onnxopt.passes.matchers.projection import Projection
+from onnxopt.passes.projection import Projection
 from onnxopt.precision.quantization import weights
 from onnxopt.precision.quantization.products import Layer
 from onnxopt.precision.quantization.sites import Site, bias, matrix

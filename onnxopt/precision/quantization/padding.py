@@ -17,15 +17,16 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.analysis.attention import multiplies_activations
+from onnxopt.analysis.attention import leads_to_softmax, multiplies_activations
 from onnxopt.graph import Graph, Node, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import Family, operator
-from onnxopt.precision.half.paths import exponent, is_normalization, moves, scalar, settled_values
+from onnxopt.precision.half.paths import exponent, fill_value, inverts, is_normalization, moves, settled_values
 
 _BOUNDED = ("Cos", "Erf", "GRU", "HardSigmoid", "Log", "LSTM", "RNN", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh")
 _SELECTIONS = ("Compress", "Gather", "GatherElements", "GatherND", "Slice")
 _RECURRENT = ("GRU", "LSTM", "RNN")
+_SOFTMAXES = ("LogSoftmax", "Softmax")
 _LENGTHS = 4  # the slot of a recurrence's sequence lengths
 _MAKES_MASKS = ("Add", "Clip", "Max", "Min", "Mul", "Neg", "Sub", "Sum", "Where")
 
@@ -73,15 +74,11 @@ def _mixes_rows(node: Node) -> bool:
 
 def _bounds(node: Node) -> bool:
     """Whether it brings a huge row back. Attention does, by a mask or by its Softmax."""
-    divides = (node.op == "Div" and not node.inputs[1].const) or (
-        node.op == "Mul" and any(_is_inverse(value) for value in node.inputs)
-    )
-    return node.op in _BOUNDED or is_normalization(node) or divides or _mixes_rows(node)
-
-
-def _is_inverse(value: Value) -> bool:
-    node = value.producer
-    return node is not None and ((exponent(node) or 0) < 0 or (node.op == "Div" and bool(node.inputs[0].const)))
+    if node.op == "Mul":
+        return any(value.producer and inverts(value.producer) for value in node.inputs)
+    if node.op == "Div":
+        return not node.inputs[1].const
+    return node.op in _BOUNDED or is_normalization(node) or _mixes_rows(node)
 
 
 class _Rows:
@@ -103,7 +100,7 @@ class _Rows:
 
     def _hands_on_infinity(self, node: Node) -> bool:
         if node.op == "ConstantOfShape":
-            return scalar(node.output) == -np.inf
+            return fill_value(node.output) == -np.inf
         if not (moves(node) or node.op in _MAKES_MASKS) or node.op == "Gather":
             return False
         constants = (value.const for value in node.inputs if value.const and value.dtype in FLOATS)
@@ -120,7 +117,7 @@ class _Rows:
         if node.op != "Where" or len(_floats(node)) - len(self._settled.intersection(_floats(node))) > 1:
             return False
         test = node.inputs[0]
-        return bool(test.made_by("IsNaN")) or (self._is_mask(test) and not _leads_to_softmax(node))
+        return bool(test.made_by("IsNaN")) or (self._is_mask(test) and not _masks_scores(node))
 
     def drops(self, node: Node) -> bool:
         """Whether nothing at all of some rows reaches its result, where the inputs say which."""
@@ -128,7 +125,7 @@ class _Rows:
             return any(map(self._is_mask, node.inputs[1:]))
         if node.op in _RECURRENT:
             return self._varies(node.input(_LENGTHS))
-        return node.op == "Where" and self._is_mask(node.inputs[0]) and not _leads_to_softmax(node)
+        return node.op == "Where" and self._is_mask(node.inputs[0]) and not _masks_scores(node)
 
     def scales(self, node: Node) -> bool:
         """Whether it multiplies by a mask: by integers or booleans, or by one number for each row."""
@@ -140,11 +137,11 @@ class _Rows:
             return self._is_mask(node.inputs[0]) and _is_by_row(node.inputs[0]) and self._varies(node.inputs[1])
         if "Attention" in node.op:
             return any(map(self._is_mask, node.inputs[3:]))
-        masks_scores = node.op in ("Add", "Sub", "Where") and _leads_to_softmax(node)
+        masks_scores = node.op in ("Add", "Sub", "Where") and _masks_scores(node)
         return self.scales(node) or (masks_scores and any(map(self._is_mask, node.inputs)))
 
     def may_give_nan(self, node: Node) -> bool:
-        if node.op in ("LogSoftmax", "Softmax"):
+        if node.op in _SOFTMAXES:
             return node.inputs[0] in self._infinite and any(map(self._is_mask, self._masks_of(node)))
         if node.op == "Div":
             return self._may_be_zero(node.inputs[1])
@@ -152,7 +149,7 @@ class _Rows:
 
     def is_empty_by_padding(self, node: Node) -> bool:
         """Whether ordinary padding is enough to give the NaN. For a Softmax, the mask must differ among the queries."""
-        if node.op not in ("LogSoftmax", "Softmax"):
+        if node.op not in _SOFTMAXES:
             return node.op != "Log"
         return any(_differs_by_query(mask, self._settled) for mask in self._masks_of(node))
 
@@ -186,10 +183,8 @@ def _is_by_row(value: Value) -> bool:
     return value.dtype not in FLOATS or 1 in (value.type.shape or ())[1:]
 
 
-def _leads_to_softmax(node: Node) -> bool:
-    while (reader := node.output.sole_consumer) and (moves(reader) or reader.op in (*_MAKES_MASKS, "Div")):
-        node = reader
-    return reader is not None and reader.op in ("LogSoftmax", "Softmax")
+def _masks_scores(node: Node) -> bool:
+    return leads_to_softmax(node.output, lambda step: moves(step) or step.op in (*_MAKES_MASKS, "Div"), _SOFTMAXES)
 
 
 def _differs_by_query(mask: Value, settled: Collection[Value]) -> bool:

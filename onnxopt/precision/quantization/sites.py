@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from onnxopt.graph import Array, Graph, Node, Tensor, Value
 from onnxopt.ops import permutation
-from onnxopt.passes.matchers.projection import Projection
+from onnxopt.passes.projection import Projection
 
 _LEAST_PRODUCT, _LEAST_TABLE = 1 << 10, 1 << 16  # elements
 

@@ -21,7 +21,7 @@ from onnx import TensorProto
 
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.analysis.cost.work import Kind, Work
-from onnxopt.analysis.residuals import is_skip_connection
+from onnxopt.analysis.patterns import Scaling, is_skip_connection
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout import Step
@@ -30,7 +30,6 @@ from onnxopt.ops.classical import coefficient_bytes
 from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
 from onnxopt.ops.parameters import numbers
 from onnxopt.symbolic import less_equal, product
-from onnxopt.targets.ort_cpu import spans
 from onnxopt.targets.ort_cpu.reductions import SOFTMAXES, is_better_in_parts
 
 _CALL_NS = 700
@@ -61,6 +60,9 @@ _SOFTMAX_ROW_NS = 40
 _FUSED_INTO_CONV = {"Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Clip"}
 _KEEPS_BLOCKS = {"Relu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "onnxopt::Activation"}
 _KEEPS_BLOCKS |= {"MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "BatchNormalization"}
+_SPAN_NS = {"Expand": 20, "Tile": 3, "Where": 24}
+_ELEMENTWISE_SPAN_NS = 12
+_LONG_SPAN = 64  # elements, from which the calls are a small part of the time
 
 
 class State(enum.IntEnum):
@@ -160,7 +162,7 @@ class Pricer:
 
     def _own_kernel(self, node: Node, work: Work, copy: float) -> float:
         time = _CALL_NS + copy * _effort(node) + work.flops * _INNER_PRODUCT_SHARE / self.cpu.flops_per_ns
-        time += spans.overhead(node, self.sizes)
+        time += _broadcast_calls(node, self.sizes)
         if self.cpu.quantizes and work.flops and (work.weights or coefficient_bytes(node)):
             # Its products get eight bits only if it is spelled out.
             time += work.flops / self.cpu.flops_per_ns + coefficient_bytes(node) / self.cpu.weight_bytes_per_ns
@@ -197,9 +199,8 @@ class Pricer:
         weights = sum(sizes.bytes(v) for v, is_weight in zip(node.inputs, are_weights, strict=True) if is_weight)
         time = self._arithmetic(node, work) * (_WEIGHTS_FIRST_SHARE if are_weights[0] else 1)
         time *= _TRANSPOSED_SHARE if node.attrs.get("transA") else 1
-        time += (
-            weights / cpu.weight_bytes_per_ns * (2 if are_weights[0] and node.op != "Einsum" else 1)
-        )  # not prepacked
+        loads = 2 if are_weights[0] and node.op != "Einsum" else 1  # weights on the left are not prepacked
+        time += weights / cpu.weight_bytes_per_ns * loads
         if cpu.quantizes and _has_integer_kernel(node, are_weights):
             time *= cpu.integer_share
         time += _CALL_NS + self._pass(work.read + work.weights - weights + work.written)
@@ -271,17 +272,12 @@ def _is_static(value: Value) -> bool:
 def _takes_scale(product: Node) -> bool:
     """Whether the runtime fuses a number into a MatMul, which then does without its kernel for vectors."""
     neighbours = (product.inputs[0].producer, product.inputs[1].producer, product.output.sole_consumer)
-    return any(node and _scales_by_number(node) for node in neighbours)
-
-
-def _scales_by_number(node: Node) -> bool:
-    factors = node.inputs if node.op == "Mul" else node.inputs[1:] if node.op == "Div" else ()
-    return any(value.const and value.const.size == 1 for value in factors)
+    return any(map(Scaling.of, neighbours))
 
 
 def _scaled_product(node: Node) -> Node | None:
     """The MatMul that takes this node into its own kernel, as the scale of an operand."""
-    reader = node.output.sole_consumer if _scales_by_number(node) else None
+    reader = node.output.sole_consumer if Scaling.of(node) else None
     return reader if reader and reader.op == "MatMul" and node.output.dtype == TensorProto.FLOAT else None
 
 
@@ -309,7 +305,7 @@ def _effort(node: Node) -> float:
         return _NORM_BY_PRODUCTS if norm.axes == (node.output.rank - 2,) else _SPELLED_OUT_NORM
     if operator(node).family is Family.REDUCE and node.inputs[0].rank - 1 not in reduced_axes(node):
         return _STRIDED_REDUCTION
-    if node.op in NORMALIZATIONS and is_skip_connection(node.inputs[0]):
+    if node.op in NORMALIZATIONS and is_skip_connection(node.inputs[0].producer):
         return _SKIP_NORM
     return effort
 
@@ -324,3 +320,38 @@ def _is_integer_upsampling(node: Node) -> bool:
 
 def _joins_whole_blocks(node: Node, block: int) -> bool:
     return axis_of(node) == 1 and all(isinstance(c := value.shape[1], int) and not c % block for value in node.inputs)
+
+
+def _broadcast_calls(node: Node, sizes: ExampleSizes) -> int:
+    """The nanoseconds that broadcasting costs beyond its bytes.
+
+    The kernels make one call for each span: a part of the result over which each operand is contiguous or one element.
+    So x[N, 4] + y[4] takes ten times as long as the sum of two whole tensors.
+    """
+    if node.op in ("Expand", "Tile"):
+        operands = node.inputs[:1]
+    elif operator(node).family is Family.BROADCAST:
+        operands = node.inputs
+    else:
+        return 0
+    count = sizes.elements(node.output)
+    partial = [value for value in operands if 1 < sizes.elements(value) < count]
+    if not partial:
+        return 0
+    length = min(_span(value, node, sizes) for value in partial)
+    if length >= _LONG_SPAN:
+        return 0
+    return count // length * _SPAN_NS.get(node.op, _ELEMENTWISE_SPAN_NS)
+
+
+def _span(operand: Value, node: Node, sizes: ExampleSizes) -> int:
+    """The elements in the result's last axes along all of which an operand varies, or along none."""
+    full = [sizes.dim(dim) for dim in node.output.shape]
+    own = [1] * (len(full) - operand.rank) + [sizes.dim(dim) for dim in operand.shape]
+    axes = [(size, dim == size) for dim, size in zip(reversed(own), reversed(full), strict=False) if size > 1]
+    length = 1
+    for size, varies in axes:
+        if varies != axes[0][1] or (node.op == "Tile" and not varies):  # Tile copies even single elements
+            break
+        length *= size
+    return length

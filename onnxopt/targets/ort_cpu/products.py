@@ -1,16 +1,83 @@
-"""Matrix products as 1×1 convolutions, whose channel-blocked kernels are faster on some processors."""
+"""Matrix products as 1×1 convolutions, whose channel-blocked kernels are faster on some processors.
+
+With few rows, a product's time goes into loading its weights, which the Conv kernel does faster. With many rows MatMul
+wins, since the Conv's result has to leave the blocked layout. A decoder meets both cases, in its prompt and in each
+step after it, so the model chooses at run time:
+
+    y = if 0 < rows(x) <= 8 then conv(x, reshape(transpose(W))) else x @ W
+
+The runtime folds the new kernel when it loads the model. The file keeps one copy of W, and the memory holds one more.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from onnx import TensorProto
 
-from onnxopt.graph import ABSENT, Node, Value
+from onnxopt.analysis.summary import constant_bytes
+from onnxopt.graph import ABSENT, Graph, Node, Value
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.matchers.projection import Projection
+from onnxopt.passes.projection import Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import reshaped, transposed
+from onnxopt.passes.subgraphs import Subgraph
 from onnxopt.symbolic import maximum, minimum, product
-from onnxopt.targets.ort_cpu.cost import waits_for_weights
+from onnxopt.targets.ort_cpu.cost import FEW_ROWS, waits_for_weights
+
+_LEAST_BYTES = 16 << 20
+_LEAST_SHARE = 0.1  # of all weights, which keeps the second copies to the likes of a language model's head
+
+
+@rule("MatMul", "Gemm")
+def conv_for_few_rows(node: Node, rw: Rewriter) -> Rewrite:
+    """x @ W -> a choice by x's size between that and a 1×1 Conv, when W is much of the model and x has few rows."""
+    x, weight = node.inputs[:2]
+    if not weight.const or weight.const.nbytes < _LEAST_BYTES or weight.rank != 2 or x.dtype != TensorProto.FLOAT:
+        return Refusal("it is no fp32 product with large weights")
+    is_plain = not node.attrs.get("transA") and node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
+    if not is_plain or not rw.target.processor.block:
+        return Refusal("no blocked Conv does the same")
+    if not rw.sizes.takes(node.graph) or not waits_for_weights(x, -1, weight, rw.sizes):
+        return Refusal("it has many rows")
+    if weight.const.nbytes < _LEAST_SHARE * constant_bytes(rw.model):
+        return Refusal("second copies of all such weights would take too much memory")
+    channels, _ = _matrix_size(node)
+    size = rw.op("Size", x)
+    is_nonempty = rw.op("Less", rw.ints(0), size)
+    has_few_rows = rw.op("Less", size, rw.ints(FEW_ROWS * channels + 1))
+    return rw.op(
+        "If",
+        rw.op("And", is_nonempty, has_few_rows),
+        then_branch=_branch(rw, lambda: _rows_as_conv(rw, node)),
+        else_branch=_branch(rw, lambda: rw.like(node).output),
+    )
+
+
+def _matrix_size(product: Node) -> tuple[int, int]:
+    """The channels and the filters."""
+    rows, columns = numbers(product.inputs[1].shape)
+    return (columns, rows) if product.attrs.get("transB") else (rows, columns)
+
+
+def _rows_as_conv(rw: Rewriter, product: Node) -> Value:
+    """All rows make one image, since each further image would load the weights again."""
+    x, weight = product.inputs[:2]
+    channels, filters = _matrix_size(product)
+    by_filter = weight if product.attrs.get("transB") else rw.op("Transpose", weight, perm=(1, 0))
+    kernel = rw.op("Unsqueeze", by_filter, axes=(2, 3))
+    image = rw.op("Transpose", rw.op("Reshape", x, rw.ints((1, 1, -1, channels))), perm=(0, 3, 1, 2))
+    rows = rw.op("Transpose", rw.op("Conv", image, kernel), perm=(0, 2, 3, 1))
+    leading = rw.op("Slice", rw.op("Shape", x), starts=(0,), ends=(-1,))
+    result = rw.op("Reshape", rows, rw.op("Concat", leading, rw.ints((filters,)), axis=0))
+    return rw.op("Add", result, product.inputs[2]) if product.input(2) else result
+
+
+def _branch(rw: Rewriter, build: Callable[[], Value]) -> Graph:
+    branch = Subgraph(rw)
+    with branch.building():
+        result = build()
+    return branch.finish([result])
 
 
 def _as_image(rw: Rewriter, x: Value) -> Value:
@@ -22,7 +89,7 @@ def _as_image(rw: Rewriter, x: Value) -> Value:
     return reshaped(rw, x, *shape)
 
 
-def _as_conv(rw: Rewriter, node: Node) -> tuple[Value, Value]:
+def _projection_as_conv(rw: Rewriter, node: Node) -> tuple[Value, Value]:
     """The value that a product gives, with its bias, and the same from a Conv."""
     x, weight, projection = node.inputs[0], node.inputs[1], Projection.of(node)
     by_filter = weight if node.attrs.get("transB") else transposed(rw, weight, 1, 0)
@@ -57,4 +124,4 @@ def linear_as_conv(node: Node, rw: Rewriter) -> Rewrite:
 
     if not all(slot == 1 and suits(reader) for reader, slot in weight.uses):
         return Refusal("not everything that reads the weights is a plain product")
-    return dict(_as_conv(rw, reader) for reader in weight.consumers)
+    return dict(_projection_as_conv(rw, reader) for reader in weight.consumers)

@@ -11,7 +11,7 @@ from onnxopt.ops import axis_of, reduced_axes
 from onnxopt.ops.crossing import cross
 from onnxopt.ops.normalization import COMPOSITE
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.passes.shuffles.chains import shuffled
+from onnxopt.passes.shuffles.chains import restored, shuffled
 from onnxopt.symbolic import product
 
 SOFTMAXES = ("Softmax", "LogSoftmax")
@@ -38,7 +38,7 @@ def on_last_axes(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal(str(cause))
     assert result is not None
     y = emit(rw, [shuffled(rw, value, view) if view else value for value, view in zip(node.inputs, views, strict=True)])
-    return shuffled(rw, y[0], result.inverse()._replace(source=y[0].shape))
+    return restored(rw, y[0], result)
 
 
 def is_better_in_parts(node: Node) -> bool:
@@ -47,11 +47,8 @@ def is_better_in_parts(node: Node) -> bool:
         return False
     classes, *inner = node.output.shape[axis_of(node, -1) :]
     pixels = product(inner)
-    return (
-        isinstance(classes, int)
-        and 0 < classes <= _FEW_CLASSES
-        and (not isinstance(pixels, int) or pixels >= _LONG_ROWS)
-    )
+    has_many_pixels = not isinstance(pixels, int) or pixels >= _LONG_ROWS
+    return isinstance(classes, int) and 0 < classes <= _FEW_CLASSES and has_many_pixels
 
 
 @rule("Softmax")

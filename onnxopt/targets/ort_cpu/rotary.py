@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.graph import Node, NotConstant, Value
+from onnxopt.analysis.patterns import both_orders, keeps_rows
+from onnxopt.graph import Node, Value
 from onnxopt.layout.labels import Blocked
-from onnxopt.ops import Family, axis_of, operator, permutation, slice_ranges
-from onnxopt.ops.crossing import SHUFFLE_OPS
+from onnxopt.ops import Family, axis_of, operator
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.broadcasts.repetition import Repetition
-from onnxopt.passes.dims import materialize
+from onnxopt.passes.dims import computed
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.passes.shuffles.chains import reshaped
 from onnxopt.symbolic import Shape
@@ -32,21 +32,13 @@ class _Rotation(NamedTuple):
     def of(add: Node) -> _Rotation | None:
         if add.op != "Add" or add.output.dtype != TensorProto.FLOAT or add.output.rank != 4:
             return None
-        for straight, turned in (add.inputs, add.inputs[::-1]):
-            for swapped, sin in _factors(turned):
+        for straight, turned in both_orders(add):
+            for swapped, sin in both_orders(turned.made_by("Mul")):
                 x = _before_quarter_turn(swapped)
-                cos = next((other for factor, other in _factors(straight) if factor is x), None)
+                cos = next((other for factor, other in both_orders(straight.made_by("Mul")) if factor is x), None)
                 if x and cos and x.shape == add.output.shape:
                     return _Rotation(x, cos, sin)
         return None
-
-
-def _factors(value: Value) -> list[tuple[Value, Value]]:
-    """The operands of a Mul, in both orders."""
-    if not (node := value.made_by("Mul")):
-        return []
-    a, b = node.inputs
-    return [(a, b), (b, a)]
 
 
 def _is_on_last_axis(node: Node) -> bool:
@@ -77,7 +69,7 @@ def _has_equal_halves(value: Value, depth: int = _DEPTH) -> bool:
         return True
     if operator(node).family in (Family.UNARY, Family.BROADCAST):
         return all(_has_equal_halves(operand, depth - 1) for operand in node.inputs if operand)
-    return _keeps_rows(node) and _has_equal_halves(node.inputs[0], depth - 1)
+    return keeps_rows(node) and _has_equal_halves(node.inputs[0], depth - 1)
 
 
 def _starts_with_copies(value: Value) -> bool:
@@ -87,18 +79,6 @@ def _starts_with_copies(value: Value) -> bool:
     except Blocked:
         return False
     return leading is not None and leading.repeats and isinstance(leading.size, int) and not leading.size % 2
-
-
-def _keeps_rows(node: Node) -> bool:
-    """Whether each row of the result is a row of the first operand."""
-    x = node.inputs[0]
-    if x.shape[-1:] != node.output.shape[-1:]:
-        return False
-    if node.op == "Transpose":
-        return permutation(node)[-1] == x.rank - 1
-    if node.op == "Slice":
-        return x.rank - 1 not in slice_ranges(node)
-    return node.op in (*SHUFFLE_OPS, "Expand") or (node.op == "Gather" and not _is_on_last_axis(node))
 
 
 def _padded(table: Value) -> Shape:
@@ -112,11 +92,7 @@ def _cache(rw: Rewriter, table: Value, x: Value, heads: int) -> Value:
     have = [dim for axis, dim in enumerate(_padded(half)) if axis != heads]
     want = [x.shape[0], x.shape[3 - heads], size // 2]
     cache = reshaped(rw, half, *have)
-    if have == want:
-        return cache
-    if not (shape := materialize(rw, want, [x])):
-        raise NotConstant("the batch's size cannot be computed there")
-    return rw.op("Expand", cache, shape)
+    return cache if have == want else rw.op("Expand", cache, computed(rw, want, x))
 
 
 def _as_operator(rw: Rewriter, rotation: _Rotation) -> Value | Refusal:
@@ -146,9 +122,8 @@ def as_rotary_embedding(node: Node, rw: Rewriter) -> Rewrite:
     if not (own := _Rotation.of(node)):
         return Refusal("it ends no rotation of fp32 heads")
     replacements = {}
-    for add in dict.fromkeys(
-        [node, *(scaling.output.sole_consumer for scaling in own.sin.consumers if scaling.outputs)]
-    ):
+    sums = [product.output.sole_consumer for product in own.sin.consumers if product.outputs]
+    for add in dict.fromkeys([node, *sums]):
         if add and add.graph is node.graph and (rotation := _Rotation.of(add)):
             result = _as_operator(rw, rotation)
             if isinstance(result, Refusal):

@@ -14,14 +14,12 @@ from onnxopt.graph import Builder, Value
 from onnxopt.passes.rules import Pass, Phase
 from onnxopt.targets.ort_cpu import (
     cost,
-    few_rows,
+    decompose,
     filling,
     halves,
     products,
-    rectifiers,
     reductions,
     rotary,
-    unfusing,
     unsigned,
     upsampling,
     winograd,
@@ -57,7 +55,7 @@ class OrtCpu(Target):
         ),
         Pass(
             "unfuse",
-            (unfusing.by_definition,),
+            (decompose.by_definition,),
             summary="Spell out a fused operator whose kernel is slower than its parts",
             phase=Phase.SPECIALIZE,
             cost_guarded=True,
@@ -91,7 +89,7 @@ class OrtCpu(Target):
         ),
         Pass(
             "linear-as-conv",
-            (few_rows.conv_for_few_rows, products.linear_as_conv),
+            (products.conv_for_few_rows, products.linear_as_conv),
             summary="Spell MatMuls with constant weights as 1×1 Convs",
             phase=Phase.SPECIALIZE,
             cost_guarded=True,
@@ -107,7 +105,7 @@ class OrtCpu(Target):
         ),
         Pass(
             "prelu",
-            (rectifiers.in_parts,),
+            (decompose.decompose_prelu,),
             summary="Spell PRelu with vectorized operators",
             phase=Phase.SPECIALIZE,
             cost_guarded=True,
@@ -131,7 +129,7 @@ class OrtCpu(Target):
 
     @staticmethod
     def quantizer() -> type[Quantizer]:
-        from onnxopt.targets.ort_cpu.quantized import CpuQuantizer
+        from onnxopt.targets.ort_cpu.quantized.quantizer import CpuQuantizer
 
         return CpuQuantizer
 

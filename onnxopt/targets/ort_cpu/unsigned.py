@@ -11,11 +11,13 @@ model that saturates without VNNI as it is, and that is being optimized on a pro
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from onnx import TensorProto
 
+from onnxopt.analysis import walks
 from onnxopt.graph import Array, Node, NotConstant, Tensor, Value
 from onnxopt.ops import QUANTIZERS, operator
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
@@ -132,15 +134,8 @@ def _raised(rw: Rewriter, signed: Value) -> Value:
 
 def _is_fixed(value: Value) -> bool:
     """Whether it is computed from constants alone, so that the runtime can fold it."""
-    reached = [value]
-    for each in reached:
-        if not each.const:
-            if not each.producer or each.producer.subgraphs:
-                return False
-            reached += [operand for operand in each.producer.inputs if operand and operand not in reached]
-        if len(reached) > _REACH:
-            return False
-    return True
+    sources = list(itertools.islice(walks.reachable([value], walks.operands), _REACH + 1))
+    return len(sources) <= _REACH and all(v.const or (v.producer and not v.producer.subgraphs) for v in sources)
 
 
 def _is_crossed(node: Node) -> bool:
@@ -153,19 +148,14 @@ def _makers(node: Node) -> Iterable[Node | None]:
     return (value.producer for value in node.inputs if value.dtype not in (TensorProto.INT32, TensorProto.INT64))
 
 
-def _readers(node: Node) -> Iterable[Node | None]:
-    return (reader for value in node.outputs for reader in value.consumers)
-
-
 def _beyond(start: Iterable[Node | None], step: Callable[[Node], Iterable[Node | None]], *also: str) -> list[Node]:
     """The first nodes in one direction that a quantizer is not carried across, and that are not among `also`."""
-    reached, ends = list(dict.fromkeys(filter(None, start))), []
-    for node in reached:
-        if node.op in also or _is_crossed(node):
-            reached += [other for other in dict.fromkeys(step(node)) if other and other not in reached]
-        else:
-            ends.append(node)
-    return ends
+
+    def is_passed(node: Node) -> bool:
+        return node.op in also or _is_crossed(node)
+
+    reached = walks.reachable(start, lambda node: step(node) if is_passed(node) else ())
+    return [node for node in reached if not is_passed(node)]
 
 
 def _unsafe_operands(codes: Value) -> Iterator[Value]:
@@ -175,7 +165,7 @@ def _unsafe_operands(codes: Value) -> Iterator[Value]:
     """
     if not (quantize := codes.producer) or _is_fixed(codes):
         return
-    for product in (*_beyond([quantize], _makers, *QUANTIZERS), *_beyond([quantize], _readers, *QUANTIZERS)):
+    for product in (*_beyond([quantize], _makers, *QUANTIZERS), *_beyond([quantize], walks.readers, *QUANTIZERS)):
         if product.op not in _PRODUCTS:
             continue
         weights = product.inputs[1]
@@ -188,7 +178,7 @@ def _unsafe_operands(codes: Value) -> Iterator[Value]:
 
 
 def _is_between_quantizers(product: Node) -> bool:
-    sides = _beyond([product.inputs[0].producer], _makers), _beyond(_readers(product), _readers)
+    sides = _beyond([product.inputs[0].producer], _makers), _beyond(walks.readers(product), walks.readers)
     return all(any(node.op in QUANTIZERS for node in side) for side in sides)
 
 

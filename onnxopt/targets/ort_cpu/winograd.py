@@ -23,11 +23,11 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.analysis.numerics import may_spread_nan
-from onnxopt.graph import Array, Node, NotConstant, Value
+from onnxopt.graph import Array, Node, Value
 from onnxopt.layout import Shuffle
 from onnxopt.ops import conv_geometry
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.dims import materialize
+from onnxopt.passes.dims import computed
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.passes.shuffles.chains import reshaped, shuffled, transposed
 from onnxopt.symbolic import Dim, product
@@ -81,12 +81,6 @@ def _correlation(taps: int) -> tuple[Array, Array, Array]:
     return evaluation(_OUTPUTS).T, evaluation(taps), np.linalg.inv(evaluation(size)).T.round(12)
 
 
-def _computed(rw: Rewriter, dims: Sequence[Dim], x: Value, *, scalar: bool = False) -> Value:
-    if not (value := materialize(rw, dims, [x], scalar=scalar)):
-        raise NotConstant("the number of tiles cannot be computed")
-    return value
-
-
 @dataclass(frozen=True)
 class _Tiling:
     axes: Sequence[_Axis]
@@ -123,17 +117,17 @@ def _pixels(rw: Rewriter, x: Value, tiling: _Tiling) -> tuple[Value, Value]:
     if all(isinstance(pad, int) and pad <= 0 for pad in (*before, *after)):
         padded = lengths
     else:
-        image = rw.op("Pad", image, _computed(rw, (0, *before, 0, 0, *after, 0), x))
+        image = rw.op("Pad", image, computed(rw, (0, *before, 0, 0, *after, 0), x))
         image.type = image.type._replace(shape=(batch, *padded, channels))
     indices = None
     for at, (axis, count, size) in enumerate(zip(axes, counts, padded, strict=True)):
         rest = (1,) * 2 * (rank - 1 - at)
-        steps = rw.op("Range", rw.ints(0), _computed(rw, [count], x, scalar=True), rw.ints(1))
+        steps = rw.op("Range", rw.ints(0), computed(rw, [count], x, scalar=True), rw.ints(1))
         steps.type = steps.type._replace(shape=(count,))
         starts = rw.op("Mul", reshaped(rw, steps, count, 1, *rest), rw.ints(axis.span * axis.stride))
         within = np.add.outer(axis.offsets, np.arange(axis.dilation))
         own = rw.op("Add", starts, rw.constant(within.reshape(-1, *(1,) * (rank + at), axis.dilation, *rest)))
-        indices = rw.op("Add", rw.op("Mul", indices, _computed(rw, [size], x)), own) if indices else own
+        indices = rw.op("Add", rw.op("Mul", indices, computed(rw, [size], x)), own) if indices else own
     assert indices
     indices = reshaped(rw, indices, product(indices.shape[:rank]), product(indices.shape[rank:]))
     return reshaped(rw, image, batch, product(padded), channels), indices
@@ -148,7 +142,7 @@ def _woven(rw: Rewriter, y: Value, node: Node, tiling: _Tiling) -> Value:
     covered = [count * axis.span for axis, count in zip(axes, counts, strict=True)]
     y = shuffled(rw, y, Shuffle(y.shape, steps, (batch, *covered, filters)))
     if covered != lengths:
-        ends = _computed(rw, lengths, node.inputs[0])
+        ends = computed(rw, lengths, node.inputs[0])
         y = rw.op("Slice", y, rw.ints([0] * rank), ends, rw.ints(range(1, 1 + rank)))
         y.type = y.type._replace(shape=(batch, *lengths, filters))
     y = rw.op("Add", y, node.inputs[2]) if node.input(2) else y

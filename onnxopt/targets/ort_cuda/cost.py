@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from onnxopt.analysis.cost import Kind, Work
 from onnxopt.analysis.cost.model import Launches
 from onnxopt.analysis.cost.processors import Processor
-from onnxopt.analysis.residuals import is_skip_connection
+from onnxopt.analysis.patterns import Scaling, is_skip_connection
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.ops import permutation
-from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
+from onnxopt.ops.normalization import COMPOSITE, Normalization
 
 # A nominal GPU. Only the ratios matter.
 _KERNEL_NS = 5000
@@ -50,7 +50,7 @@ def _kernels(node: Node) -> int:
     if node.op == COMPOSITE and (norm := Normalization.of(node)):
         is_matched = norm.is_trailing(node.output.rank) and node.input(1)
         return _NORM_PARTS if not is_matched else 1 if node.input(2) or not norm.centered else _NORM_WITHOUT_BIAS
-    return 0 if _joins_a_product(node) or _is_residual(node) or _is_fused_bias(node) else 1
+    return 0 if _joins_a_product(node) or is_skip_connection(node) or _is_fused_bias(node) else 1
 
 
 def _joins_a_product(node: Node) -> bool:
@@ -60,17 +60,10 @@ def _joins_a_product(node: Node) -> bool:
     if node.op == "Transpose":
         perm = permutation(node)
         return feeds_product and perm[:-2] == tuple(range(len(perm) - 2))
-    if node.op not in ("Mul", "Div"):
+    if not (scaling := Scaling.of(node)):
         return False
-    x, scale = node.inputs[::-1] if node.op == "Mul" and node.inputs[0].const else node.inputs
-    follows_product = x.made_by("MatMul") is not None and len(x.uses) == 1
-    return scale.const is not None and scale.const.size == 1 and (feeds_product or follows_product)
-
-
-def _is_residual(node: Node) -> bool:
-    """SkipLayerNormalization takes the sum."""
-    reader = node.output.sole_consumer
-    return reader is not None and reader.op in NORMALIZATIONS and is_skip_connection(node.output)
+    follows_product = scaling.x.made_by("MatMul") is not None and len(scaling.x.uses) == 1
+    return feeds_product or follows_product
 
 
 def _is_fused_bias(node: Node) -> bool:
@@ -79,4 +72,4 @@ def _is_fused_bias(node: Node) -> bool:
     if node.op != "Add" or not reader or not any(value.const and value.rank == 1 for value in node.inputs):
         return False
     is_gelu = reader.op == "Gelu" or reader.attrs.get("function") in ("gelu", "gelu_tanh")
-    return is_gelu or (reader.op == "Add" and _is_residual(reader))
+    return is_gelu or is_skip_connection(reader)

@@ -6,9 +6,12 @@ from collections.abc import Mapping
 
 from onnxopt.analysis import availability
 from onnxopt.analysis.cost import CostModel
+from onnxopt.analysis.patterns import is_residual_sum
 from onnxopt.graph import Graph, Node
-from onnxopt.targets.ort_cuda import cost, patterns
+from onnxopt.targets.ort_cuda import cost, fused_attention
 from onnxopt.targets.target import Target
+
+_NORM_READERS = ({"LayerNormalization"}, {"ReduceMean", "Sub"})  # the operator, or its decomposed form
 
 
 class OrtCuda(Target):
@@ -21,8 +24,8 @@ class OrtCuda(Target):
         pinned = {}
         for node in graph.walk():
             if node.op == "Softmax":
-                pinned.update(dict.fromkeys(patterns.attention_around(node), "Attention"))
-            elif patterns.is_residual_before_norm(node):
+                pinned.update(dict.fromkeys(fused_attention.attention_around(node), "Attention"))
+            elif is_residual_sum(node) and {reader.op for reader in node.output.consumers} in _NORM_READERS:
                 pinned[node] = "SkipLayerNormalization"
         reasons = {node: f"the runtime would no longer fuse this {name}" for node, name in pinned.items()}
         return {**reasons, **super().pinned(graph)}

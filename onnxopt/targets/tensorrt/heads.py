@@ -7,7 +7,8 @@ import itertools
 
 import numpy as np
 
-from onnxopt.analysis.attention import feeds_attention, multiplies_activations
+from onnxopt.analysis.attention import feeds_attention, mixing_of, multiplies_activations, scores_of
+from onnxopt.analysis.patterns import scalar
 from onnxopt.graph import Array, Node, Value
 from onnxopt.layout import Shuffle, Step
 from onnxopt.layout.labels import Blocked
@@ -15,9 +16,7 @@ from onnxopt.layout.shuffle import factorize
 from onnxopt.ops.crossing import chain, cross, past_shuffles
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.chunks.projections import cut_from_weights
-from onnxopt.passes.matchers.attention import mixing_of, scores_of
-from onnxopt.passes.matchers.polynomials import scalar
-from onnxopt.passes.matchers.projection import Projection
+from onnxopt.passes.projection import Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.chains import reshaped, shuffled, transposed
 from onnxopt.passes.shuffles.switch import switch

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper
 
 from onnxopt.graph import Array, Value
 from onnxopt.ops.crossing import past_shuffles
-from onnxopt.passes.matchers.projection import Projection
+from onnxopt.passes.projection import Projection
 from onnxopt.precision.quantization.convolutions import Range, best_range, round_kernel, window_probe
 from onnxopt.precision.quantization.forms import Form, Observations, Offer, Quantizer, Writer
 from onnxopt.precision.quantization.products import Activations, Layer, Products, Scheme, Size

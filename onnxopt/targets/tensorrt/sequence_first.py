@@ -13,7 +13,7 @@ from onnxopt.analysis.attention import feeds_attention, multiplies_activations
 from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle, Step
 from onnxopt.ops.crossing import Crossing, chain, past_shuffles
-from onnxopt.passes.matchers.projection import Projection
+from onnxopt.passes.projection import Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.region import CrossingCache, Region
 from onnxopt.passes.shuffles.switch import switch

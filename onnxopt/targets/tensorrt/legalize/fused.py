@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnxopt.graph import Node
-from onnxopt.ops.definitions import is_defined
 from onnxopt.ops.definitions.instantiate import Repacked, instantiate
+from onnxopt.ops.definitions.library import is_defined
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.targets.tensorrt.limits.gaps import tensorrt
 

@@ -8,17 +8,13 @@ from typing import TypeAlias
 
 from onnx import TensorProto
 
+from onnxopt.analysis.patterns import scalar
 from onnxopt.graph import Node, Value
 
 Monomial: TypeAlias = tuple[Value, ...]
 Polynomial: TypeAlias = dict[Monomial, float]
 ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Pow")
 _DEPTH, _TERMS = 7, 8
-
-
-def scalar(value: Value) -> float | None:
-    """The number in a constant of one element."""
-    return float(value.const.array().reshape(-1)[0]) if value.const and value.const.size == 1 else None
 
 
 def monomial(*factors: Value) -> Monomial:

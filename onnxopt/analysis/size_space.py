@@ -11,12 +11,13 @@ from onnx import TensorProto
 from onnxopt.analysis.bodies import body_of
 from onnxopt.analysis.control import taken_branch
 from onnxopt.analysis.inference import MALFORMED
-from onnxopt.analysis.sizes.caches import cache_step
 from onnxopt.graph import Graph, Model, Node, NotConstant, UnknownRank, Value
 from onnxopt.graph.types import bits
+from onnxopt.ops import axis_of
 from onnxopt.ops.constraints import constraints_of
 from onnxopt.sizing import Constraint, Flags, Relation, SizeSpace, Step, Strength, input_space
-from onnxopt.symbolic import Expr, Shape, is_resolved, less_equal, product
+from onnxopt.sizing.constraints import name_of, names_in
+from onnxopt.symbolic import Dim, Expr, Shape, is_resolved, less_equal, product
 
 _MOST_ANCESTORS = 64  # of a condition
 
@@ -42,7 +43,7 @@ def size_space(model: Model, body: Callable[[Node], Graph | None] = body_of) -> 
     flags: dict[str, bool] = {}
     for node, scope in _visit(model.graph, _Scope(), body, set()):
         flags.update((name, True) for name, _ in scope.when)
-        if step := cache_step(node, model):
+        if step := _cache_step(node, model):
             steps.setdefault(step, scope.when)
         tensors.update((value.dtype, value.type.shape) for value in node.outputs if value.type.shape)
         constraints.update(dict.fromkeys(_constraints(node, scope)))
@@ -127,3 +128,31 @@ def _bears_on_inputs(constraint: Constraint) -> bool:
     if left == right or not (constraint.symbols and is_resolved(left) and is_resolved(right)):
         return False
     return constraint.relation is not Relation.AT_MOST or not less_equal(left, right)
+
+
+def _cache_step(node: Node, model: Model) -> Step | None:
+    """How a node appends to a cache, which is an input that the model gives back longer."""
+    step = _appended(node) if node.outputs else None
+    if step is None or not name_of(step.past) or not is_resolved(step.new) or name_of(step.past) in names_in(step.new):
+        return None
+    if node.op != "Concat":
+        return step
+    caches = {_axes_of(step.past, value.type.shape) for value in model.graph.inputs}
+    results = {_axes_of(step.past + step.new, value.type.shape) for value in node.graph.outputs}
+    return step if any(map(any, caches & results)) else None
+
+
+def _appended(node: Node) -> Step | None:
+    first, result = node.input(0).type.shape or (), node.output.type.shape or ()
+    if node.op == "Concat" and len(first) == len(result) > 2:
+        axis = axis_of(node)
+        return Step(first[axis], result[axis] - first[axis])
+    # Its cache may be a buffer with room to spare, so the shapes of its definition do not show the step.
+    if node.op == "com.microsoft::GroupQueryAttention" and len(first) == 3:
+        cache = node.input(3).type.shape or ()
+        return Step(cache[2], first[1]) if len(cache) == 4 else None
+    return None
+
+
+def _axes_of(size: Dim, shape: Shape | None) -> tuple[bool, ...]:
+    return tuple(dim == size for dim in shape or ())

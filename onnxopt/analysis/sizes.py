@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 
 from onnxopt.analysis.shapes import typed_with
-from onnxopt.analysis.sizes.space import size_space
+from onnxopt.analysis.size_space import size_space
 from onnxopt.graph import ABSENT, Graph, Model, Type, Value
 from onnxopt.graph.dimensions import dimension_names, distinct_symbols, sizes_by_symbol
 from onnxopt.graph.types import bits

@@ -1,6 +1,4 @@
-"""The patterns that the provider makes one operator only if they are spelled exactly so.
-
-One is a residual sum of two [batch, length, width] values before a LayerNorm. The other is BERT's attention:
+"""BERT's attention, which the provider fuses into one operator only if it is written exactly so:
 
     q, k, v = Transpose(Reshape(x @ W + b)), each with its own W and b
     mask    = (1 - Cast(Unsqueeze(Unsqueeze(m)))) * c, where the Cast may be missing
@@ -24,16 +22,7 @@ _MASKS: tuple[_Path, ...] = (
     (*_MASK, (1, "Unsqueeze"), (0, "Unsqueeze")),
 )
 _LAST_OPSET = 13  # the pattern names the versions of its operators, and none that is later
-_NORM_READERS = ({"LayerNormalization"}, {"ReduceMean", "Sub"})
 _AFTER_SOFTMAX = ("MatMul", "Transpose", "Reshape", "MatMul", "Add")
-
-
-def is_residual_before_norm(node: Node) -> bool:
-    """The LayerNorm may still be spelled out."""
-    if node.op != "Add" or len(shape := node.output.type.shape or ()) != 3:
-        return False
-    is_residual = all(value.type.shape == shape and not value.const for value in node.inputs)
-    return is_residual and {reader.op for reader in node.output.consumers} in _NORM_READERS
 
 
 def attention_around(softmax: Node) -> list[Node]:

@@ -1,8 +1,8 @@
-"""What ran, still runs: no rewrite emits a node that one of the target's runtimes has no kernel for."""
+"""What the target demands: that its runtimes have a kernel for every new node, and that its pinned nodes stay."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from onnxopt.analysis.availability import Runtime, gaps
 from onnxopt.graph import Node
@@ -23,3 +23,16 @@ class KernelsExist:
 
     def _gaps(self, nodes: Iterable[Node]) -> set[str]:
         return {gap for node in nodes for gap in gaps(node, self._opset, self._runtimes)}
+
+
+class PinsSurvive:
+    """A target pins, for example, the nodes of a pattern that its runtime fuses only as it is."""
+
+    def __init__(self, pinned: Mapping[Node, str]) -> None:
+        self._pinned = pinned
+
+    def objection(self, change: Change) -> Refusal | None:
+        for node in change.removed:
+            if node in self._pinned:
+                return Refusal(self._pinned[node])
+        return None

@@ -1,0 +1,49 @@
+"""Breadth-first search over nodes or values. It is lazy, so a caller bounds the work by taking only what it needs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from onnxopt.graph import Node, Value
+
+T = TypeVar("T")
+_MANY_READERS = 16
+
+
+def levels(starts: Iterable[T | None], step: Callable[[T], Iterable[T | None]]) -> Iterator[list[T]]:
+    """The starts, then what is one step away, then two, and so on. None and absent inputs are skipped."""
+    level = [item for item in dict.fromkeys(starts) if item]
+    seen = set(level)
+    while level:
+        yield level
+        found = dict.fromkeys(itertools.chain.from_iterable(map(step, level)))
+        level = [item for item in found if item and item not in seen]
+        seen.update(level)
+
+
+def reachable(starts: Iterable[T | None], step: Callable[[T], Iterable[T | None]]) -> Iterator[T]:
+    """The starts and all that the steps lead to, nearest first."""
+    return itertools.chain.from_iterable(levels(starts, step))
+
+
+def producers(node: Node) -> list[Node | None]:
+    return [value.producer for value in node.inputs]
+
+
+def readers(node: Node) -> list[Node]:
+    return [reader for value in node.outputs for reader, _ in value.uses]
+
+
+def operands(value: Value) -> list[Value]:
+    """What the value's producer reads."""
+    return value.producer.operands() if value.producer else []
+
+
+def adjacent(values: Iterable[Value]) -> Iterator[Node | None]:
+    """The nodes that make or read the values. A value with many readers would draw in much of the model."""
+    for value in values:
+        yield value.producer
+        if len(value.uses) <= _MANY_READERS:
+            yield from (reader for reader, _ in value.uses)

@@ -1,1 +1,0 @@
-"""The structures that rules of several families look for. No rule lives here."""
