@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from onnxopt.analysis import walks
 from onnxopt.analysis.cost.model import MOST_SIBLINGS
 from onnxopt.graph import Node, Value
 
 _WIDE = 64
 _NEARBY = 48  # nodes around a change, apart from the edited ones
-_FEW_READERS = 16
 
 
 def is_wide(node: Node) -> bool:
@@ -41,28 +42,12 @@ class Vicinity(NamedTuple):
 
 def vicinity(edits: Iterable[tuple[Node, int, Value]]) -> Vicinity:
     """The nodes around some edits, nearest first."""
-    nodes = list(dict.fromkeys(node for node, _, _ in edits))
-    found = set(nodes)
-    edited = adjacent = len(nodes)
-    for visited, node in enumerate(nodes):  # which grows, breadth first
-        if len(nodes) >= edited + _NEARBY:
-            break
-        for neighbour in _neighbours(node):
-            if neighbour not in found:
-                found.add(neighbour)
-                nodes.append(neighbour)
-        if visited < edited:
-            adjacent = len(nodes)
-    return Vicinity(nodes[:adjacent], nodes[adjacent:])
+    levels = walks.levels((node for node, _, _ in edits), _neighbours)
+    edited = next(levels, [])
+    adjacent = next(levels, [])[:_NEARBY]
+    further = itertools.islice(itertools.chain.from_iterable(levels), _NEARBY - len(adjacent))
+    return Vicinity(edited + adjacent, list(further))
 
 
-def _neighbours(node: Node) -> list[Node]:
-    """The nodes that make or read one of a node's operands or results."""
-    found: list[Node] = []
-    for value in () if is_wide(node) else (*node.inputs, *node.outputs):
-        if value.producer:
-            found.append(value.producer)
-        if len(value.uses) <= _FEW_READERS:
-            for reader, _ in value.uses:
-                found.append(reader)
-    return found
+def _neighbours(node: Node) -> Iterable[Node | None]:
+    return () if is_wide(node) else walks.adjacent((*node.inputs, *node.outputs))

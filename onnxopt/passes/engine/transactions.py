@@ -17,6 +17,7 @@ from onnxopt.passes.engine.review import Review
 from onnxopt.passes.engine.trace import Application, Costs, Trace
 from onnxopt.passes.engine.worklist import RuleIndex, Worklist
 from onnxopt.passes.invariants import Change, Invariant, KernelsExist, LoadingSurvives, PinsSurvive, SparsitySurvives
+from onnxopt.passes.invariants.growth import steeper_growth
 from onnxopt.passes.rules import Pass, Refusal, Rewrite, Rewriter, Rule
 
 _COSTS_NO_LESS = Refusal("the cost would not fall")
@@ -199,6 +200,8 @@ class Transactions:
         if p.cost_guarded and outgrows_constants(self._journal, start.mark, rule.growth):
             return _COPIES_A_CONSTANT
         change = Change.since(self._journal, start.mark)
+        if p.cost_guarded and (objection := steeper_growth(change)):
+            return objection
         for invariant in self._nested_invariants if nested else self._invariants:
             if objection := invariant.objection(change):
                 return objection

@@ -4,17 +4,8 @@ The engine asks each invariant about a whole transaction just before it commits,
 """
 
 from onnxopt.passes.invariants.change import Change, Invariant
-from onnxopt.passes.invariants.growth import steeper_growth
 from onnxopt.passes.invariants.loading import LoadingSurvives
 from onnxopt.passes.invariants.sparsity import SparsitySurvives
 from onnxopt.passes.invariants.target import KernelsExist, PinsSurvive
 
-__all__ = [
-    "Change",
-    "Invariant",
-    "KernelsExist",
-    "LoadingSurvives",
-    "PinsSurvive",
-    "SparsitySurvives",
-    "steeper_growth",
-]
+__all__ = ["Change", "Invariant", "KernelsExist", "LoadingSurvives", "PinsSurvive", "SparsitySurvives"]

@@ -43,7 +43,8 @@ def between(
     for value in upstream:
         for operand in predecessors(value):
             successors[operand].append(value)
-    reached = set(walks.reachable(filter(is_source, upstream), lambda value: successors[value]))
+    sources = [value for value in upstream if is_source(value)]
+    reached = set(walks.reachable(sources, lambda value: successors[value]))
     return Paths(reached, [node for node, slot in sinks if node.inputs[slot] in reached])
 
 

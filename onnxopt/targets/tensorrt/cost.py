@@ -23,6 +23,7 @@ from onnxopt.analysis.attention import feeds_attention, is_attention_product, mu
 from onnxopt.analysis.cost.model import MOST_SIBLINGS, Launches
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.analysis.cost.work import Kind, Work
+from onnxopt.analysis.patterns import Scaling
 from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.analysis.views import view_strides
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
@@ -217,7 +218,7 @@ def _hosts(node: Node, work: Work, operands: list[tuple[Value, State]]) -> list[
 
 def is_scale_of_heads(node: Node) -> bool:
     """Whether a node multiplies an operand of a product of activations by a number."""
-    is_scale = node.op == "Mul" and any(value.const and value.const.size == 1 for value in node.inputs)
+    is_scale = node.op == "Mul" and Scaling.of(node) is not None
     return is_scale and all(map(multiplies_activations, node.output.consumers))
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 
 import numpy as np
 
 from onnxopt.analysis.attention import feeds_attention, mixing_of, multiplies_activations, scores_of
-from onnxopt.analysis.patterns import scalar
+from onnxopt.analysis.patterns import Scaling
 from onnxopt.graph import Array, Node, Value
 from onnxopt.layout import Shuffle, Step
 from onnxopt.layout.labels import Blocked
@@ -44,9 +45,9 @@ def _padded(array: Array, axis: int, old: int, new: int) -> Array:
 
 
 def _operand(rw: Rewriter, value: Value, axis: int, old: int, new: int) -> Value | None:
-    if (scale := value.made_by("Mul", "Div")) and len(value.uses) == 1 and scalar(scale.inputs[1]):
-        inner = _heads(rw, scale.inputs[0], axis, old, new)
-        return rw.like(scale, inner).output if inner else None
+    if (scaling := Scaling.of(value.producer)) and len(value.uses) == 1 and 0 < abs(scaling.factor) < math.inf:
+        inner = _heads(rw, scaling.x, axis, old, new)
+        return rw.like(scaling.node, *scaling.node.inputs[: scaling.slot], inner).output if inner else None
     return _heads(rw, value, axis, old, new)
 
 
