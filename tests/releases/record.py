@@ -1,12 +1,13 @@
-"""Records what a release offers and stores, for test_promises.py to hold later code against.
+"""Records what a release documents and stores, for test_promises.py to check later code against.
 
-Run it with that release's package on the path: PYTHONPATH=path/to/release python tests/releases/record.py NUMBER
+Run it with that release's checkout on the path: PYTHONPATH=path/to/release python tests/releases/record.py NUMBER
 """
 
 import dataclasses
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -49,29 +50,34 @@ COMMANDS = {
 }
 
 
+USERS_KEYS = re.compile(r"\.(\w*sizes(\[\])?|operators|opsets|kernels|time_shares|shapes|inputs|outputs)\.")
+"""What follows one of these is the name of a dimension, an operator or a tensor."""
+
+
 def parameters(function):
-    return [[p.name, p.kind.name, p.default is p.empty] for p in inspect.signature(function).parameters.values()]
+    """Each parameter's name. One that is keyword-only has a * before it, and an optional one a = after it."""
+    marks = {inspect.Parameter.KEYWORD_ONLY: "*", inspect.Parameter.VAR_POSITIONAL: "..."}
+    return [
+        marks.get(each.kind, "") + each.name + ("" if each.default is each.empty else "=")
+        for each in inspect.signature(function).parameters.values()
+    ]
 
 
 def surface():
-    """Each public name with its parameters or fields, each command's flags with their choices, and the passes."""
-    api = {}
-    for name in onnxopt.__all__:
-        member = getattr(onnxopt, name)
-        is_result = name.endswith("Result")
-        api[name] = {
-            "parameters": [] if is_result or name.endswith("Error") else parameters(member),
-            "members": sorted(fields_of(member)) if is_result else [],
-        }
-    flags = {
-        name: {
-            flag: list(getattr(parameter.type, "choices", ()))
-            for parameter in command.params
-            for flag in (*parameter.opts, *parameter.secondary_opts)
-        }
-        for name, command in main.commands.items()
-    }
-    return {"api": api, "flags": flags, "passes": list(PASSES)}
+    """The public functions' parameters, the results' fields, each command's flags and choices, and the passes."""
+    members = {name: getattr(onnxopt, name) for name in onnxopt.__all__}
+    results = {name: sorted(fields_of(each)) for name, each in members.items() if name.endswith("Result")}
+    functions = {name: parameters(each) for name, each in members.items() if not name.endswith(("Result", "Error"))}
+    flags = {name: list(flags_of(command)) for name, command in main.commands.items()}
+    return {"names": sorted(members), "parameters": functions, "fields": results, "flags": flags, "passes": [*PASSES]}
+
+
+def flags_of(command):
+    for parameter in command.params:
+        for flag in (*parameter.opts, *parameter.secondary_opts):
+            if flag.startswith("-") and not parameter.hidden:
+                yield flag
+                yield from (f"{flag}={choice}" for choice in getattr(parameter.type, "choices", ()))
 
 
 def fields_of(result):
@@ -80,13 +86,33 @@ def fields_of(result):
 
 
 def json_paths(value, path=""):
-    """Each field that has a value, with its JSON type."""
+    """Each field, with its JSON type unless it is null."""
     if isinstance(value, dict):
         return {found for key, item in value.items() for found in json_paths(item, f"{path}.{key}")}
     if isinstance(value, list):
         return {f"{path}: list"}.union(*(json_paths(item, f"{path}[]") for item in value))
     kind = "number" if type(value) in (int, float) else type(value).__name__
-    return {path} if value is None else {path, f"{path}: {kind}"}
+    return {path if value is None else f"{path}: {kind}"}
+
+
+def documented(offered, manual):
+    """Leave out the fields that the manual does not name in code."""
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`.*?`", manual, re.DOTALL))))
+
+    def is_shown(path):
+        return not USERS_KEYS.search(path) and set(re.findall(r"\w+", path.partition(":")[0])) <= words
+
+    shown = {
+        part: {name: list(filter(is_shown, paths)) for name, paths in offered[part].items()}
+        for part in ("fields", "json")
+    }
+    return offered | shown
+
+
+def save(offered, path):
+    """With one list to a line."""
+    text = re.sub(r"\n +(?=\"[^\n]*\",?\n|\])", " ", json.dumps(offered, indent=1))
+    path.write_text(text + "\n")
 
 
 def run(command):
@@ -110,7 +136,9 @@ def record(folder):
     with tempfile.TemporaryDirectory() as scratch:
         printed = {name: run(f"{line.format(scratch=scratch)} --json") for name, line in COMMANDS.items()}
     fields = {name: sorted(json_paths(json.loads(text))) for name, text in printed.items()}
-    Path("offered.json").write_text(json.dumps(surface() | {"json": fields}, indent=1) + "\n")
+    pages = Path(onnxopt.__file__).parent.with_name("docs").glob("*.md")
+    manual = "\n".join(page.read_text("utf-8") for page in pages)
+    save(documented(surface() | {"json": fields}, manual), Path("offered.json"))
 
 
 if __name__ == "__main__":

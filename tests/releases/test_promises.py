@@ -1,7 +1,6 @@
-"""What a release offered still works, and what it stored still opens. Each numbered folder is one release's."""
+"""What a release documented still works, and what it stored still opens. Each numbered folder is one release's."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -14,8 +13,6 @@ from tests.releases import record
 from tests.tensorrt_support import needs_rtx
 
 RELEASES = sorted(path for path in Path(__file__).parent.iterdir() if path.name.isdigit())
-# What follows one of these is a dimension's or an operator's name.
-USERS_KEYS = re.compile(r"\.(sizes(\[\])?|operators|kernels|time_shares)\.")
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.name, autouse=True)
@@ -25,20 +22,21 @@ def offered(request, tmp_path, monkeypatch):
 
 
 def test_every_name_argument_and_field_is_still_there(offered):
-    now = record.surface()["api"]
-    for name, then in offered["api"].items():
-        assert {*then["members"]} <= {*now[name]["members"]}, name
-        assert [p for p in then["parameters"] if p not in now[name]["parameters"]] == [], name
-        positional = [p for p in then["parameters"] if p[1] != "KEYWORD_ONLY"]
-        assert now[name]["parameters"][: len(positional)] == positional, name
-        added = [p for p in now[name]["parameters"] if p not in then["parameters"]]
-        assert all(kind == "KEYWORD_ONLY" and not is_required for _, kind, is_required in added), name
+    now = record.surface()
+    assert {*offered["names"]} <= {*now["names"]}
+    for name, fields in offered["fields"].items():
+        assert {*fields} <= {*now["fields"][name]}, name
+    for name, then in offered["parameters"].items():
+        parameters = now["parameters"][name]
+        positional = [each for each in then if not each.startswith("*")]
+        assert {*then} <= {*parameters} and parameters[: len(positional)] == positional, name
+        assert all(each.startswith("*") and each.endswith("=") for each in {*parameters} - {*then}), name
 
 
 def test_every_flag_choice_and_pass_is_still_there(offered):
     now = record.surface()["flags"]
     for command, flags in offered["flags"].items():
-        assert [flag for flag, choices in flags.items() if not {*choices} <= {*now[command][flag]}] == []
+        assert {*flags} - {*now[command]} == set(), command
     assert onnxopt.optimize("net.onnx", passes=offered["passes"]).verified
     assert onnxopt.optimize("net.onnx", skip=offered["passes"], verify=False).passes == ()
 
@@ -52,7 +50,8 @@ def test_the_json_has_every_field_that_it_had(offered, command, tmp_path):
     on_this_machine = (".environment.", ".tuning.untuned.")  # these have a value only with TensorRT
     wanted = {path.partition(":")[0] if path.startswith(on_this_machine) else path for path in offered["json"][command]}
     assert report["schema"] == 1
-    assert {path for path in wanted if not USERS_KEYS.search(path)} - record.json_paths(report) == set()
+    found = record.json_paths(report)
+    assert wanted - found - {path.partition(":")[0] for path in found} == set()
 
 
 def test_its_configuration_and_goldens_pass_and_an_update_keeps_them():
