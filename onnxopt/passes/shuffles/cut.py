@@ -44,6 +44,10 @@ class Cut(NamedTuple):
     """The smallest set of nodes whose switching gains that much."""
     most: frozenset[Hashable]
 
+    @property
+    def saved_bytes(self) -> int:
+        return round(self.gain / _PER_BYTE)
+
 
 def best_cut(nodes: dict[Node, Crossing], sizes: ExampleSizes) -> Cut:
     """The best choice among these nodes, while all others are kept."""

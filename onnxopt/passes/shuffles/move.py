@@ -16,9 +16,10 @@ from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.shuffle import factorize
+from onnxopt.ops.axes.description import Change
 from onnxopt.ops.crossing import SHUFFLE_OPS, Crossing, as_shuffle, chain
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.passes.shuffles.cut import best_cut
+from onnxopt.passes.shuffles.cut import Cut, best_cut
 from onnxopt.passes.shuffles.region import MOST_READERS, CrossingCache, Region
 from onnxopt.passes.shuffles.switch import switch
 from onnxopt.passes.shuffles.verdicts import Question, VerdictsBySweep
@@ -121,12 +122,17 @@ def _choices(region: Region, sizes: ExampleSizes) -> _Choices:
     def chosen(nodes: frozenset[Hashable]) -> dict[Node, Crossing]:
         return {node: crossing for node, crossing in region.crossings.items() if node in nodes}
 
+    def repays_norms(nodes: frozenset[Hashable], cut: Cut) -> bool:
+        """A normalization that leaves the last axes needs another pass over its bytes, so the cut must save one."""
+        norms = [node for node, crossing in chosen(nodes).items() if crossing.change is Change.STRIDED_NORM]
+        return len(nodes) <= _FEW_NODES or not norms or cut.saved_bytes >= sum(sizes.bytes(n.output) for n in norms)
+
     cuts = []
     for boldest in sorted({crossing.change for crossing in region.crossings.values()}, reverse=True):
         allowed = {node: crossing for node, crossing in region.crossings.items() if crossing.change <= boldest}
         cuts.append(best_cut(allowed, sizes))
-    gains = dict.fromkeys(cut.fewest for cut in cuts if cut.gain > 0)
-    ties = dict.fromkeys(cut.most for cut in cuts if cut.most and cut.most not in gains)
+    gains = dict.fromkeys(cut.fewest for cut in cuts if cut.gain > 0 and repays_norms(cut.fewest, cut))
+    ties = dict.fromkeys(cut.most for cut in cuts if cut.most and cut.most not in gains and repays_norms(cut.most, cut))
     if ties and not _may_gain_otherwise(region):
         ties.clear()
     return _Choices(list(map(chosen, gains)), list(map(chosen, ties)))
