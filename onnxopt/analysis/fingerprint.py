@@ -18,7 +18,7 @@ from collections.abc import Hashable, Iterable
 from onnx import AttributeProto
 
 from onnxopt.analysis import walks
-from onnxopt.graph import Node, Value
+from onnxopt.graph import Node, Tensor, Value
 from onnxopt.graph.types import FLOATS
 
 _MANY = 16  # a value with more readers, or a node with more operands and results, would draw in much of the model
@@ -41,25 +41,22 @@ def _is_wide(node: Node) -> bool:
 def fingerprint(nodes: Iterable[Node]) -> Hashable:
     """Equal for two lists of nodes that are built alike. A node that is too unusual to describe is like no other."""
     numbers: dict[Value, int] = {}
+    parts: list[Hashable] = []
+    for node in nodes:
+        if _is_wide(node) or AttributeProto in map(type, node.attrs.values()):
+            parts.append(node)
+            continue
+        parts += (node.graph, node.op, len(node.inputs), *node.attrs.items())
+        for value in (*node.inputs, *node.outputs):
+            if value in numbers:
+                parts.append(numbers[value])
+            elif value.const and value.type.data is not None:  # a parameter, whose type holds its elements
+                parts.append(value.type)
+            else:
+                numbers[value] = len(numbers)
+                parts += (_scalar(value.const) if value.const else None, value.type, min(len(value.uses), _MANY + 1))
+    return tuple(parts)
 
-    def reference(value: Value) -> Hashable:
-        if value.const and value.type.data is not None:  # a parameter, which its type spells out
-            return value.type
-        return numbers.setdefault(value, len(numbers))
 
-    def described(node: Node) -> Hashable:
-        if _is_wide(node) or any(isinstance(attribute, AttributeProto) for attribute in node.attrs.values()):
-            return node
-        operands, results = tuple(map(reference, node.inputs)), tuple(map(reference, node.outputs))
-        return node.graph, node.op, tuple(node.attrs.items()), operands, results
-
-    wiring = tuple(map(described, nodes))
-    return wiring, tuple(map(_traits, numbers))
-
-
-def _traits(value: Value) -> Hashable:
-    readers = min(len(value.uses), _MANY + 1)
-    if not value.const:
-        return value.type, readers
-    is_scalar = value.const.size == 1 and value.const.dtype in FLOATS
-    return value.type, readers, value.const.array().tobytes() if is_scalar else None
+def _scalar(tensor: Tensor) -> bytes:
+    return tensor.array().tobytes() if tensor.size == 1 and tensor.dtype in FLOATS else b""

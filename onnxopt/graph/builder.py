@@ -64,7 +64,7 @@ class Builder:
 
     def __init__(self, graph: Graph, opset: int) -> None:
         self.graph, self.opset = graph, opset
-        self._small: dict[tuple[str, tuple[int, ...], bytes], Value] = {}
+        self._small: dict[tuple[np.dtype[Any], tuple[int, ...], bytes], Value] = {}
 
     def added(self, node: Node) -> None:
         """Called for each new node."""
@@ -77,7 +77,7 @@ class Builder:
             return Value(const=content)
         if content.size > 64 or content.dtype == object:
             return self.constant(Tensor.of(content))
-        key = (content.dtype.name, content.shape, content.tobytes())
+        key = (content.dtype, content.shape, content.tobytes())
         if key not in self._small:
             self._small[key] = self.constant(Tensor.of(content))
         return self._small[key]

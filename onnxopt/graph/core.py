@@ -74,14 +74,16 @@ class Value:
         """The producer, if it is one of these operators."""
         return self.producer if self.producer and self.producer.op in ops else None
 
-    def __bool__(self) -> bool:
-        return self is not ABSENT
-
     def __repr__(self) -> str:
         return repr(self.const) if self.const else f"%{self.name or id(self) % 99991}" if self else "_"
 
 
-ABSENT = Value("")
+class _Absent(Value):
+    def __bool__(self) -> bool:
+        return False
+
+
+ABSENT: Value = _Absent("")
 """Stands for an optional input that is left out. It is the only false value."""
 
 

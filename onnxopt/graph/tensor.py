@@ -31,12 +31,13 @@ class Extent(NamedTuple):
 class Tensor:
     """An immutable constant. `header` is the TensorProto that it came from, if any."""
 
-    __slots__ = ("_array", "_compute", "_depth", "dtype", "extent", "header", "shape")
+    __slots__ = ("_array", "_compute", "_depth", "dtype", "extent", "header", "shape", "size")
 
     def __init__(
         self, dtype: int, shape: Sequence[int], header: TensorProto | None = None, extent: Extent | None = None
     ) -> None:
         self.dtype, self.shape, self.header, self.extent = dtype, tuple(shape), header, extent
+        self.size = math.prod(self.shape)
         self._array: Array | None = None
         self._compute: Callable[[], Array] | None = None
         self._depth = 0
@@ -66,10 +67,6 @@ class Tensor:
         else:
             tensor._compute, tensor._depth = compute, depth
         return tensor
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:

@@ -8,6 +8,7 @@ Inputs and results are alike here, so one routine moves a shuffle up or down.
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -47,6 +48,9 @@ class Signature:
     roles: Mapping[int, Role] = field(default_factory=dict)
     """MAPPED where none is given."""
 
+    def __hash__(self) -> int:
+        return hash(self.operands)
+
     def role(self, label: int) -> Role:
         return self.roles.get(label, Role.MAPPED)
 
@@ -59,13 +63,13 @@ class Signature:
         return {operand.size(label) for operand in self.operands if operand} - {1}
 
 
-@dataclass
+@dataclass(frozen=True)
 class Arrangement:
     """How a shuffle of the operand `seed` splits the labels and groups their pieces."""
 
     signature: Signature
     seed: int
-    splits: dict[int, Shape]
+    splits: dict[int, Shape] = field(hash=False)
     axes: Axes
 
     def whole(self, *labels: int) -> Axis:
@@ -121,6 +125,7 @@ def positions(axes: Axes, labels: Sequence[int]) -> tuple[int, ...]:
     return tuple(at for at, axis in enumerate(axes) if any(label in labels for label, _ in axis))
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def arrange(signature: Signature, seed: int, shuffle: Shuffle) -> Arrangement:
     """Read a shuffle of one operand in terms of the labels."""
     operand = signature.operands[seed]
@@ -154,6 +159,17 @@ def _joined(operand: Operand, first: int) -> Operand | None:
     if first not in labels or labels.index(first + 1) != (at := labels.index(first)) + 1:
         return None
     return Operand((*shape[:at], shape[at] * shape[at + 1], 1, *shape[at + 2 :]), labels)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def shuffles_of(
+    arrangement: Arrangement, axes: tuple[Axes | None, ...], shapes: tuple[Shape | None, ...]
+) -> tuple[Shuffle | None, ...]:
+    """The shuffle that takes each operand from its shape to its new axes, or None for a parameter."""
+    return tuple(
+        None if share is None or shape is None else shuffle_of(arrangement, index, share)._replace(source=shape)
+        for index, (shape, share) in enumerate(zip(shapes, axes, strict=True))
+    )
 
 
 def shuffle_of(arrangement: Arrangement, index: int, axes: Axes) -> Shuffle:

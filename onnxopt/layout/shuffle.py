@@ -96,10 +96,12 @@ class Shuffle(NamedTuple):
     target: Shape
 
     @staticmethod
+    @functools.lru_cache(maxsize=1 << 12)
     def reshape(source: Shape, target: Shape) -> Shuffle:
         return Shuffle(source, (), target)
 
     @staticmethod
+    @functools.lru_cache(maxsize=1 << 12)
     def identity(shape: Shape) -> Shuffle:
         return Shuffle(shape, (), shape)
 
@@ -113,12 +115,10 @@ class Shuffle(NamedTuple):
         return not self.steps and self.source == self.target
 
     def inverse(self) -> Shuffle:
-        return Shuffle(self.target, tuple(step.inverse() for step in reversed(self.steps)), self.source)
+        return _inverse(self)
 
     def then(self, other: Shuffle) -> Shuffle:
-        if not self.steps or not other.steps:
-            return Shuffle(self.source, self.steps or other.steps, other.target)
-        return Shuffle(self.source, _merged(self.steps, other.steps), other.target)
+        return _composed(self, other)
 
     def apply(self, array: Any) -> Any:
         """Shuffle a NumPy array. Every dimension must be a number."""
@@ -128,15 +128,22 @@ class Shuffle(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _merged(first: tuple[Step, ...], second: tuple[Step, ...]) -> tuple[Step, ...]:
-    steps = list(first)
-    for step in second:
+def _inverse(shuffle: Shuffle) -> Shuffle:
+    return Shuffle(shuffle.target, tuple(step.inverse() for step in reversed(shuffle.steps)), shuffle.source)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _composed(first: Shuffle, second: Shuffle) -> Shuffle:
+    if not first.steps:
+        return Shuffle(first.source, second.steps, second.target)
+    steps = list(first.steps)
+    for step in second.steps:
         pending: tuple[Step, ...] = (step,)
         while pending and steps and (both := steps[-1].then(pending[0])) is not None:
             steps.pop()
             pending = both
         steps += pending
-    return tuple(steps)
+    return Shuffle(first.source, tuple(steps), second.target)
 
 
 @functools.lru_cache(maxsize=1 << 14)

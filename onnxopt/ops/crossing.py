@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout import Shuffle
-from onnxopt.layout.labels import Blocked, Signature, arrange, coalesce, shuffle_of
+from onnxopt.layout.labels import Blocked, Signature, arrange, coalesce, shuffles_of
 from onnxopt.layout.shuffle import factorize
 from onnxopt.ops.axes.description import Change, Description, Emit
 from onnxopt.ops.parameters import permutation
@@ -42,9 +42,10 @@ def as_shuffle(node: Node | None) -> Shuffle | None:
     if node.op != "Transpose":
         return Shuffle.reshape(source, target)
     try:
-        return Shuffle.transpose(source, permutation(node))._replace(target=target)
+        shuffle = Shuffle.transpose(source, permutation(node))
     except (NotConstant, IndexError):
         return None
+    return shuffle if shuffle.target == target else shuffle._replace(target=target)
 
 
 def chain(value: Value, *, private: bool = False) -> tuple[Value, Shuffle]:
@@ -121,10 +122,7 @@ def _labelled(
         raise Blocked("the value is a parameter there")
     arranged = arrange(signature, seed, shuffle._replace(source=operand.shape))
     axes, emit, change = rearrange(arranged)
-    shuffles = tuple(
-        None if share is None or shape is None else shuffle_of(arranged, at, share)._replace(source=shape)
-        for at, (shape, share) in enumerate(zip(shapes, axes, strict=True))
-    )
+    shuffles = shuffles_of(arranged, tuple(axes), tuple(shapes))
     if (own := shuffles[seed]) is None or own.steps != shuffle.steps:
         raise Blocked(f"{node.op} cannot take that order")
     return Crossing(shuffles, emit, change)
