@@ -13,6 +13,7 @@ justify a rewrite.
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Hashable, Iterable
 
 from onnx import AttributeProto
@@ -27,11 +28,11 @@ _MANY = 16  # a value with more readers, or a node with more operands and result
 def surroundings(nodes: Iterable[Node], distance: int) -> list[Node]:
     """The nodes, and those within some distance of them, in the order of the file."""
     levels = itertools.islice(walks.levels(nodes, _neighbours), distance + 1)
-    return sorted(itertools.chain.from_iterable(levels), key=lambda node: (node.place, node.serial))
+    return sorted(itertools.chain.from_iterable(levels), key=operator.attrgetter("place", "serial"))
 
 
 def _neighbours(node: Node) -> Iterable[Node | None]:
-    return () if _is_wide(node) else walks.adjacent(v for v in (*node.inputs, *node.outputs) if not v.const)
+    return () if _is_wide(node) else walks.adjacent([v for v in (*node.inputs, *node.outputs) if not v.const])
 
 
 def _is_wide(node: Node) -> bool:

@@ -41,9 +41,12 @@ def operands(value: Value) -> list[Value]:
     return value.producer.operands() if value.producer else []
 
 
-def adjacent(values: Iterable[Value]) -> Iterator[Node | None]:
+def adjacent(values: Iterable[Value]) -> list[Node | None]:
     """The nodes that make or read the values. A value with many readers would draw in much of the model."""
+    found = []
     for value in values:
-        yield value.producer
+        found.append(value.producer)
         if len(value.uses) <= _MANY_READERS:
-            yield from (reader for reader, _ in value.uses)
+            for reader, _ in value.uses:
+                found.append(reader)
+    return found

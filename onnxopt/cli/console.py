@@ -162,6 +162,9 @@ def _rare_garbage_collection() -> Iterator[None]:
     """A graph is many long-lived objects, so collecting often only costs time."""
     with contextlib.ExitStack() as restore:
         restore.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(500_000, 20, 20)
+        # Freezing and unfreezing makes all objects old, so that the usual threshold starts no collection at once.
+        restore.callback(gc.unfreeze)
+        restore.callback(gc.freeze)
+        gc.set_threshold(1_000_000, 20, 20)
         atexit.register(gc.freeze)  # skip the last collection too
         yield

@@ -138,11 +138,13 @@ def unknown(absorbed_by: tuple[str, ...] = ()) -> Expr:
     return from_atom(Atom("unknown", f"?{next(_unknowns):09}", absorbed_by=absorbed_by))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def symbols(dim: Dim) -> frozenset[Atom]:
     """The symbols and unknowns that a dimension depends on."""
     return frozenset().union(*(atom.leaves for monomial in terms_of(dim) for atom in monomial))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def is_resolved(dim: Dim) -> bool:
     """Whether the shapes of the inputs determine the dimension."""
     return isinstance(dim, int) or all(leaf.kind == "symbol" for leaf in symbols(dim))
