@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Make eight further models as people deploy them, to see whether what serves deployed.py's ten is general.
+"""Make eight held-out models as people deploy them, to see whether what serves deployed.py's ten is general.
 
-Usage: more_deployed.py OUT_DIR [NAME ...]    (in an environment made from exporters.txt)
+Usage: deployed_held_out.py OUT_DIR [NAME ...]    (in an environment made from exporters.txt)
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""Export further architectures, to see whether the rules hold beyond the corpus.
+"""Export ten architectures with both of PyTorch's exporters, to see whether the rules hold beyond the corpus.
 
-Usage: more_models.py OUT_DIR [NAME ...]
+Usage: both_exporters.py OUT_DIR [NAME ...]
 """
 
 from __future__ import annotations

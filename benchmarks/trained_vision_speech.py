@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Three trained models of other kinds for lossy.py: a detector, a speech recognizer and a mobile network.
 
-Usage: more_trained.py OUT_DIR [NAME ...]
+Usage: trained_vision_speech.py OUT_DIR [NAME ...]
 
 It needs the packages of exporters.txt, and the program espeak-ng, which speaks the recognizer's sentences.
 """

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Export architectures that are in no other set: a dozen that were profiled for rules, and eight that were not.
 
-Usage: new_models.py profiled|unseen OUT_DIR [NAME ...]
+Usage: architectures.py profiled|unseen OUT_DIR [NAME ...]
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import torch
 import transformers as hf
+from both_exporters import DECODER, SMALL, TEXT, architecture
 from corpus import Recipe, build_all, floats, from_torch, image, ints, untrained
-from more_models import DECODER, SMALL, TEXT, architecture
 from torch import nn
 
 
