@@ -15,7 +15,7 @@ from onnxopt.graph import Graph, Model, Node, NotConstant, UnknownRank, Value
 from onnxopt.graph.types import bits
 from onnxopt.ops import axis_of
 from onnxopt.ops.constraints import constraints_of
-from onnxopt.sizing import Constraint, Flags, Relation, SizeSpace, Step, Strength, input_space
+from onnxopt.sizing import CacheStep, Constraint, Flags, Relation, SizeSpace, Strength, input_space
 from onnxopt.sizing.constraints import name_of, names_in
 from onnxopt.symbolic import Dim, Expr, Shape, is_resolved, less_equal, product
 
@@ -39,7 +39,7 @@ def size_space(model: Model, body: Callable[[Node], Graph | None] = body_of) -> 
         return SizeSpace()
     constraints: dict[Constraint, None] = {}
     tensors: set[tuple[int, Shape]] = set()
-    steps: dict[Step, Flags] = {}
+    steps: dict[CacheStep, Flags] = {}
     flags: dict[str, bool] = {}
     for node, scope in _visit(model.graph, _Scope(), body, set()):
         flags.update((name, True) for name, _ in scope.when)
@@ -130,7 +130,7 @@ def _bears_on_inputs(constraint: Constraint) -> bool:
     return constraint.relation is not Relation.AT_MOST or not less_equal(left, right)
 
 
-def _cache_step(node: Node, model: Model) -> Step | None:
+def _cache_step(node: Node, model: Model) -> CacheStep | None:
     """How a node appends to a cache, which is an input that the model gives back longer."""
     step = _appended(node) if node.outputs else None
     if step is None or not name_of(step.past) or not is_resolved(step.new) or name_of(step.past) in names_in(step.new):
@@ -142,15 +142,15 @@ def _cache_step(node: Node, model: Model) -> Step | None:
     return step if any(map(any, caches & results)) else None
 
 
-def _appended(node: Node) -> Step | None:
+def _appended(node: Node) -> CacheStep | None:
     first, result = node.input(0).type.shape or (), node.output.type.shape or ()
     if node.op == "Concat" and len(first) == len(result) > 2:
         axis = axis_of(node)
-        return Step(first[axis], result[axis] - first[axis])
+        return CacheStep(first[axis], result[axis] - first[axis])
     # Its cache may be a buffer with room to spare, so the shapes of its definition do not show the step.
     if node.op == "com.microsoft::GroupQueryAttention" and len(first) == 3:
         cache = node.input(3).type.shape or ()
-        return Step(cache[2], first[1]) if len(cache) == 4 else None
+        return CacheStep(cache[2], first[1]) if len(cache) == 4 else None
     return None
 
 

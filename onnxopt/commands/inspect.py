@@ -9,9 +9,9 @@ from pathlib import Path
 
 from onnxopt import pipeline
 from onnxopt.analysis.cost import Kind, work
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.groups import fusion_groups
 from onnxopt.analysis.shapes import Shapes, typed_with
-from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.analysis.summary import summarize
 from onnxopt.analysis.views import views
 from onnxopt.commands.declarations import declared_inputs, declared_outputs, dtype_name

@@ -62,7 +62,7 @@ class InputGenerator:
 
     def space_around(self, feed: Feed) -> SizeSpace:
         """The space as a feed that works bears it out."""
-        return self.space.borne_out_by(sizes_of(self.specs, feed), self.flags_of(feed))
+        return self.space.consistent_with(sizes_of(self.specs, feed), self.flags_of(feed))
 
     def resized(self, feed: Feed, changes: Sizes) -> Feed:
         """The feed with some sizes changed, and with those that depend on them."""
@@ -96,7 +96,7 @@ class InputGenerator:
         """
         space, seen, corners = self.space, [sizes_of(self.specs, feed) for feed in feeds], []
         for feed, sizes in zip(feeds, seen, strict=True):
-            space = space.borne_out_by(sizes, self.flags_of(feed))
+            space = space.consistent_with(sizes, self.flags_of(feed))
         for extreme in (min, max):
             corner = {name: extreme(sizes.get(name, size) for sizes in seen) for name, size in seen[0].items()}
             derived = space.with_flags(self.space.flags).derived(corner)

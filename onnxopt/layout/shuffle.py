@@ -217,6 +217,6 @@ def _moves(shuffle: Shuffle) -> Iterator[Move]:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def spell(shuffle: Shuffle) -> tuple[Move, ...]:
+def decompose(shuffle: Shuffle) -> tuple[Move, ...]:
     """The fewest reshapes and transposes that perform a shuffle."""
     return tuple(_moves(shuffle))

@@ -9,7 +9,7 @@ from typing import ClassVar
 from onnxopt.analysis.availability import Runtime
 from onnxopt.analysis.cost import CostModel
 from onnxopt.analysis.cost.processors import Processor
-from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import Builder, Graph, Node, Value, label
 
 

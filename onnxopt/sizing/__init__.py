@@ -4,10 +4,19 @@ A solution only ever picks examples. No rewrite may rest on one.
 """
 
 from onnxopt.sizing.constraints import Constraint, Flags, Relation, Sizes, Strength, size_of
-from onnxopt.sizing.inputs import Step, input_space
+from onnxopt.sizing.inputs import CacheStep, input_space
 from onnxopt.sizing.space import Accepted, Role, SizeSpace
 
 __all__ = [
-    "Accepted", "Constraint", "Flags", "Relation", "Role", "SizeSpace", "Sizes", "Step", "Strength", "input_space",
+    "Accepted",
+    "CacheStep",
+    "Constraint",
+    "Flags",
+    "Relation",
+    "Role",
+    "SizeSpace",
+    "Sizes",
+    "Strength",
+    "input_space",
     "size_of",
 ]  # fmt: skip

@@ -21,20 +21,20 @@ _OPERATORS: dict[type[ast.operator], Callable[[Dim, Dim], Dim]] = {
 }
 
 
-class Step(NamedTuple):
+class CacheStep(NamedTuple):
     """The length of a cache, which is a symbol, and what one run adds to it."""
 
     past: Dim
     new: Dim
 
 
-def input_space(inputs: Mapping[str, Shape], steps: Sequence[Step] = ()) -> SizeSpace:
+def input_space(inputs: Mapping[str, Shape], steps: Sequence[CacheStep] = ()) -> SizeSpace:
     roles = _roles(list(inputs.values()), steps)
     constraints = [*_expressions(roles), *(_masks(inputs, steps[0]) if steps else ())]
     return SizeSpace(roles, constraints)
 
 
-def _roles(shapes: Sequence[Shape], steps: Sequence[Step]) -> dict[str, Role]:
+def _roles(shapes: Sequence[Shape], steps: Sequence[CacheStep]) -> dict[str, Role]:
     batch_first = [shape for shape in shapes if len(shape) > 1 and name_of(shape[0])]
     batches = {name_of(shape[0]) for shape in batch_first}
     shared = {dim for shape in batch_first for dim in shape if name_of(dim)}
@@ -55,7 +55,7 @@ def _is_image(shape: Shape) -> bool:
     return len(shape) > 3 and (sum(isinstance(dim, Expr) for dim in shape[1:]) > 1 or 3 in (shape[1], shape[-1]))
 
 
-def _masks(inputs: Mapping[str, Shape], step: Step) -> Iterator[Constraint]:
+def _masks(inputs: Mapping[str, Shape], step: CacheStep) -> Iterator[Constraint]:
     """A length that only masks have covers the cache and the new tokens."""
     masks = {name: shape for name, shape in inputs.items() if "mask" in name.lower() and shape}
     elsewhere = {dim for name, shape in inputs.items() if name not in masks for dim in shape}

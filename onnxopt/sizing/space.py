@@ -97,7 +97,7 @@ class SizeSpace:
     def with_role(self, role: Role) -> list[str]:
         return [name for name, own in self.roles.items() if own is role]
 
-    def borne_out_by(self, sizes: Sizes, flags: Mapping[str, bool] = {}) -> SizeSpace:
+    def consistent_with(self, sizes: Sizes, flags: Mapping[str, bool] = {}) -> SizeSpace:
         """The space at a feed's flags, without what the feed's sizes disprove. A user may mean a mask to broadcast."""
         space = self.with_flags(flags)
         disproved = set(space._violated(sizes))

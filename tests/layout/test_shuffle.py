@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from onnxopt.layout import Shuffle
-from onnxopt.layout.shuffle import factorize, refine, spell
+from onnxopt.layout.shuffle import decompose, factorize, refine
 from onnxopt.symbolic import symbol
 
 
@@ -58,7 +58,7 @@ def test_one_step_always_moves_something():
 
 def test_spelling_it_out_gives_the_same():
     for x, y, total, _ in CHAINS:
-        for perm, shape in spell(total):
+        for perm, shape in decompose(total):
             x = x.reshape(shape) if perm is None else x.transpose(perm)
             assert x.shape == shape
         np.testing.assert_array_equal(x, y)
@@ -70,12 +70,12 @@ def test_spelling_it_out_gives_the_same():
 def test_an_inner_unit_axis_moves_with_the_axis_after_it(target, perm):
     batch = target[0]
     swapped = Shuffle.transpose((batch, 3, 4), (0, 2, 1))._replace(target=target)
-    assert spell(swapped)[-1] == (perm, target)
+    assert decompose(swapped)[-1] == (perm, target)
 
 
 def test_a_unit_axis_keeps_its_place_where_whole_rows_move():
     swapped = Shuffle.transpose((3, 4, 5), (1, 0, 2))._replace(target=(4, 1, 3, 5))
-    assert spell(swapped)[-1].perm == (2, 1, 0, 3)
+    assert decompose(swapped)[-1].perm == (2, 1, 0, 3)
 
 
 def test_the_factors_make_both_shapes():

@@ -26,7 +26,7 @@ from onnxopt.analysis.cost.model import KERNEL_SHARES, Cost, CostModel, Launches
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.analysis.cost.stale import is_wide, on_edited_edges, vicinity
 from onnxopt.analysis.cost.work import Kind, Work, work
-from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import Model, Node, Value
 
 _SHORT_SIGHTED = (Kind.POINTWISE, Kind.RESHAPE, Kind.TRANSPOSE, Kind.SHAPE)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.analysis.cost.work import Work
-from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import Node, Value
 
 MOST_SIBLINGS = 4

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from onnxopt.analysis.bodies import parts_of
-from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.ops import Family, einsum_equation, operator
 from onnxopt.ops.normalization import NORMALIZATIONS

@@ -14,8 +14,8 @@ import numpy as np
 
 from onnxopt import graph
 from onnxopt.analysis.cost.work import work
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.shapes import Shapes
-from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.arguments import unknown_name
 from onnxopt.commands.check import golden as goldens
 from onnxopt.commands.check import structure

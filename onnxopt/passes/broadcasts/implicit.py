@@ -12,8 +12,8 @@ from onnxopt.ops import Family
 from onnxopt.ops.crossing import cross
 from onnxopt.ops.table import maps_elements, operators_of
 from onnxopt.passes.broadcasts.repetition import WOULD_UNFUSE, Repetition
-from onnxopt.passes.dims import computed
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shape_nodes import computed
 from onnxopt.passes.shuffles.chains import restored, shuffled, viewed
 from onnxopt.symbolic import Shape
 

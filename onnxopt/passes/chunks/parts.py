@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnxopt.graph import Array, NotConstant, Tensor, Value
-from onnxopt.passes.dims import materialize
 from onnxopt.passes.rules import Rewriter
+from onnxopt.passes.shape_nodes import materialize
 from onnxopt.symbolic import Dim
 
 

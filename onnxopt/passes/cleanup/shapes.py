@@ -11,8 +11,8 @@ from onnxopt.graph import Node, Value
 from onnxopt.ops import elements, integers, operator
 from onnxopt.ops.parameters import normalized
 from onnxopt.ops.table import SYMBOLIC_OPS
-from onnxopt.passes.dims import materialize, plain_reshape, shape_surcharge
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shape_nodes import materialize, plain_reshape, shape_surcharge
 from onnxopt.symbolic import Dim, Expr, symbols
 
 END = (1 << 63) - 1

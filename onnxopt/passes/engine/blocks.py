@@ -17,7 +17,7 @@ import onnx
 from onnx import helper
 
 from onnxopt.analysis.cost.work import Kind, kind
-from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import ABSENT, Graph, Journal, Model, Node, Value
 from onnxopt.passes.invariants import Change
 from onnxopt.symbolic import Dim

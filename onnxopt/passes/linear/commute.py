@@ -14,10 +14,10 @@ from onnxopt.ops import Family, Linearity, axis_of, conv_geometry, operator, red
 from onnxopt.ops.axes.indexing import sliced_axes
 from onnxopt.ops.crossing import chain
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.dims import computed
 from onnxopt.passes.linear.affine import resized
 from onnxopt.passes.projection import PROJECTIONS, Projection
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
+from onnxopt.passes.shape_nodes import computed
 from onnxopt.passes.shuffles.chains import shuffled
 
 _AVERAGING = ("Resize", "Upsample", "AveragePool", "GlobalAveragePool", "ReduceMean", "Slice", "Gather")

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxopt.analysis.attention import multiplies_activations
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.numerics import is_representable, may_rescale
 from onnxopt.analysis.patterns import Scaling
-from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, Value
 from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.passes.linear.affine import Affine

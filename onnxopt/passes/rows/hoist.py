@@ -10,10 +10,10 @@ from onnxopt.layout.labels import Blocked
 from onnxopt.layout.spans import locate
 from onnxopt.ops import Family, operator
 from onnxopt.ops.parameters import elements
-from onnxopt.passes.dims import materialize
 from onnxopt.passes.rows.region import Member, Region, is_contraction, lacks_batch
 from onnxopt.passes.rows.selections import Batched, Rows, Selection, selections, with_shape
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shape_nodes import materialize
 from onnxopt.passes.shuffles.chains import reshaped
 
 

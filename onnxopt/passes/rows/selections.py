@@ -18,8 +18,8 @@ from onnxopt.layout.spans import Span, locate
 from onnxopt.ops import axis_of
 from onnxopt.ops.axes.indexing import sliced_axes
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.dims import computed
 from onnxopt.passes.rules import Rewriter
+from onnxopt.passes.shape_nodes import computed
 from onnxopt.passes.shuffles.chains import reshaped, shuffled, transposed
 from onnxopt.symbolic import Dim, Shape, divide_exactly, product
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from onnxopt.graph import Node, NotConstant, Tensor, Value
 from onnxopt.layout import Shuffle
-from onnxopt.layout.shuffle import spell
+from onnxopt.layout.shuffle import decompose
 from onnxopt.ops import Family, operator
 from onnxopt.ops.crossing import LONGEST_CHAIN, SHUFFLE_OPS, as_shuffle, chain
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.dims import reshape
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shape_nodes import reshape
 from onnxopt.symbolic import Dim
 
 
@@ -34,7 +34,7 @@ def shuffled(rw: Rewriter, x: Value, shuffle: Shuffle) -> Value:
             if x.shape == shuffle.source:  # the way back leads to x, and not to a copy
                 known[known[x, shuffle], shuffle.inverse()] = x
         return known[x, shuffle]
-    for perm, shape in spell(shuffle):
+    for perm, shape in decompose(shuffle):
         result = reshape(rw, x, shape) if perm is None else rw.op("Transpose", x, perm=perm)
         if result is None:
             raise NotConstant("the new shape cannot be computed there")
@@ -78,7 +78,7 @@ def merge_chain(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("its shapes are not known")
     transposes, length, is_shared = int(node.op == "Transpose"), 1, False
     for _ in range(LONGEST_CHAIN):
-        if total.is_identity or (len(total.steps), len(spell(total))) < (transposes, length):
+        if total.is_identity or (len(total.steps), len(decompose(total))) < (transposes, length):
             return shuffled(rw, top.inputs[0], total)
         above = top.inputs[0].producer
         if not above or not (shuffle := as_shuffle(above)):
@@ -164,5 +164,5 @@ def merge_across_unary(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
         else:
             break
         value = step.inputs[0]
-    for at in (len(path), 0) if path and count > max(len(spell(total)), 2) else ():
+    for at in (len(path), 0) if path and count > max(len(decompose(total)), 2) else ():
         yield replayed(rw, path[at:], shuffled(rw, replayed(rw, path[:at], value), total))

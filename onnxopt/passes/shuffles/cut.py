@@ -24,10 +24,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
-from onnxopt.layout.shuffle import spell
+from onnxopt.layout.shuffle import decompose
 from onnxopt.ops.crossing import Crossing, chain
 from onnxopt.passes.rules import GROWTH_BYTES
 from onnxopt.passes.shuffles.mincut import FORBIDDEN, Choice
@@ -170,7 +170,7 @@ def _moves_to(layout: Shuffle, supplied: Shuffle | None) -> tuple[_Price, _Price
     """How many transposes, and how many reshapes, lead to a layout. A switched producer gives the `supplied` one."""
     from_switched = supplied.inverse().then(layout) if supplied else layout
     transposes = _Price(len(layout.steps), len(from_switched.steps))
-    reshapes = _Price(len(spell(layout)) - transposes.kept, len(spell(from_switched)) - transposes.switched)
+    reshapes = _Price(len(decompose(layout)) - transposes.kept, len(decompose(from_switched)) - transposes.switched)
     return transposes, reshapes
 
 

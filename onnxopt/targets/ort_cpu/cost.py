@@ -21,8 +21,8 @@ from onnx import TensorProto
 
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.analysis.cost.work import Kind, Work
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.patterns import Scaling, is_skip_connection
-from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout import Step
 from onnxopt.ops import QUANTIZERS, Family, axis_of, conv_geometry, is_pure, operator, permutation, reduced_axes

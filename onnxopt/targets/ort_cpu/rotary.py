@@ -13,8 +13,8 @@ from onnxopt.layout.labels import Blocked
 from onnxopt.ops import Family, axis_of, operator
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.broadcasts.repetition import Repetition
-from onnxopt.passes.dims import computed
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
+from onnxopt.passes.shape_nodes import computed
 from onnxopt.passes.shuffles.chains import reshaped
 from onnxopt.symbolic import Shape
 

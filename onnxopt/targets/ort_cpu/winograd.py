@@ -27,8 +27,8 @@ from onnxopt.graph import Array, Node, Value
 from onnxopt.layout import Shuffle
 from onnxopt.ops import conv_geometry
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.dims import computed
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
+from onnxopt.passes.shape_nodes import computed
 from onnxopt.passes.shuffles.chains import reshaped, shuffled, transposed
 from onnxopt.symbolic import Dim, product
 

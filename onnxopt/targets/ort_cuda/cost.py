@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from onnxopt.analysis.cost import Kind, Work
 from onnxopt.analysis.cost.model import Launches
 from onnxopt.analysis.cost.processors import Processor
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.patterns import Scaling, is_skip_connection
-from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.ops import permutation
 from onnxopt.ops.normalization import COMPOSITE, Normalization

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxopt.analysis.cost import CostModel
 from onnxopt.analysis.cost.processors import PROCESSORS
-from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import Value
 from onnxopt.targets.ort_cpu.target import OrtCpu
 from onnxopt.targets.target import Target

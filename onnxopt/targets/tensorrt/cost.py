@@ -23,8 +23,8 @@ from onnxopt.analysis.attention import feeds_attention, is_attention_product, mu
 from onnxopt.analysis.cost.model import MOST_SIBLINGS, Launches
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.analysis.cost.work import Kind, Work
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.patterns import Scaling
-from onnxopt.analysis.sizes import ExampleSizes
 from onnxopt.analysis.views import view_strides
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.layout.strides import Strides, contiguous, reshaped

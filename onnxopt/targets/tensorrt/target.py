@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from onnxopt.analysis import availability
 from onnxopt.analysis.cost import CostModel
-from onnxopt.analysis.sizes import ExampleSizes
+from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import Value
 from onnxopt.passes.rules import Pass, Phase
 from onnxopt.targets.target import Target

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from onnxopt.graph import Node, Value, enclosing, parameter
-from onnxopt.passes.dims import materialize
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shape_nodes import materialize
 from onnxopt.passes.subgraphs import Subgraph
 from onnxopt.symbolic import Dim
 from onnxopt.targets.tensorrt.legalize.masks import downstream

@@ -8,8 +8,8 @@ from onnx import helper
 from onnxopt.graph import Node, Value
 from onnxopt.ops import integers
 from onnxopt.ops.parameters import normalized, numbers
-from onnxopt.passes.dims import reshape
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shape_nodes import reshape
 
 MAX_LENGTH = 4096
 """The engine holds the matrix, which for complex numbers has 256 MiB at this length."""

@@ -7,8 +7,8 @@ from onnx import TensorProto
 from onnxopt.analysis.availability import gaps
 from onnxopt.graph import Node, NotConstant, Value
 from onnxopt.ops import permutation
-from onnxopt.passes.dims import ALLOW_ZERO_OPSET
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shape_nodes import ALLOW_ZERO_OPSET
 from onnxopt.targets.tensorrt.legalize.rows import Rows, risky_operand
 
 _CARRIERS: dict[int, int] = {

@@ -19,8 +19,8 @@ from onnxopt.graph import Array, Node, NotConstant, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import conv_geometry, elements, integers
 from onnxopt.ops.parameters import normalized, numbers
-from onnxopt.passes.dims import reshape
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shape_nodes import reshape
 from onnxopt.symbolic import floor_divide
 
 MAX_LENGTH = 8192

@@ -12,8 +12,8 @@ from onnxopt.graph.dimensions import as_runtimes_see
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import axis_of
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.dims import materialize, reshape
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shape_nodes import materialize, reshape
 from onnxopt.symbolic import Dim, product
 
 MAX_COMPARED = 1 << 28

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxopt.graph import NotConstant, Value
-from onnxopt.passes.dims import ALLOW_ZERO_OPSET, materialize
 from onnxopt.passes.rules import Rewriter
+from onnxopt.passes.shape_nodes import ALLOW_ZERO_OPSET, materialize
 from onnxopt.symbolic import Dim
 from onnxopt.symbolic.algebra import broadcast_operands
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from onnxopt.graph import NotConstant, Value
-from onnxopt.passes.dims import reshape
 from onnxopt.passes.rules import Rewriter
+from onnxopt.passes.shape_nodes import reshape
 from onnxopt.symbolic import Shape
 from onnxopt.targets.tensorrt.legalize.sizes import computed, flattened, length, unflattened
 

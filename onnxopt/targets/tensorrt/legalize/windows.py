@@ -14,8 +14,8 @@ from onnxopt.graph import Array, Node, NotConstant, Tensor, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import conv_geometry
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.dims import materialize, reshape
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.shape_nodes import materialize, reshape
 
 FLOAT = TensorProto.FLOAT
 MAX_WINDOW = 100_000

@@ -91,7 +91,7 @@ def _ends(profile: Profile, generator: InputGenerator, ranges: Ranges) -> list[d
     """The least, typical and greatest size of each symbol that the ranges name, or that follows from those."""
     ends = [ranges.typical | sizes for sizes in ranges.sizes]
     own = [sizes_in(generator.specs, {name: span[end] for name, span in profile.shapes.items()}) for end in range(3)]
-    space = generator.space.borne_out_by(own[1])
+    space = generator.space.consistent_with(own[1])
     for end, asked, sizes in zip(ends, ranges.sizes, own, strict=True):
         solved = space.near(sizes | end, asked) if end else {}
         end.update((name, size) for name, size in solved.items() if name in end or size != sizes.get(name, size))

@@ -3,8 +3,8 @@ import onnx
 import pytest
 
 from onnxopt.graph import from_proto, to_proto
-from onnxopt.passes.dims import materialize, reshape
 from onnxopt.passes.rules import Rewriter
+from onnxopt.passes.shape_nodes import materialize, reshape
 from onnxopt.pipeline import Plan
 from onnxopt.symbolic import evaluate, maximum, symbol, unknown
 from tests.support import feeds, parse, session
