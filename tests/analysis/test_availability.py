@@ -9,7 +9,8 @@ import onnxopt
 from onnxopt.analysis import availability
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto
-from onnxopt.targets.tensorrt.limits.gaps import tensorrt
+from onnxopt.targets.ort_cpu.limits import cpu_gaps
+from onnxopt.targets.tensorrt.limits.table import tensorrt_gaps
 from tests.support import parse, session
 from tests.tensorrt_support import needs_rtx, saved
 
@@ -102,7 +103,7 @@ def distinct_opsets(op):
 @pytest.mark.parametrize(("op", "call"), NODES)
 def test_the_cpu_provider_runs_whatever_the_table_allows(op, call):
     models = {(dtype, opset): one_node(op, call, dtype, opset) for dtype in TYPES for opset in distinct_opsets(op)}
-    allowed = [key for key, model in models.items() if model and not gaps(model, availability.cpu_provider)]
+    allowed = [key for key, model in models.items() if model and not gaps(model, cpu_gaps)]
     assert allowed
     assert [key for key in allowed if not runs(models[key])] == []
 
@@ -120,7 +121,7 @@ def test_the_cpu_provider_runs_whatever_the_table_allows(op, call):
 def test_a_valid_node_may_have_no_kernel(op, call, dtype):
     model = one_node(op, call, dtype, 18)
     assert not gaps(model)
-    assert gaps(model, availability.cpu_provider)
+    assert gaps(model, cpu_gaps)
     assert not runs(model)
 
 
@@ -133,5 +134,5 @@ def test_a_type_may_come_with_a_later_opset():
 @needs_rtx
 def test_tensorrt_refuses_what_the_table_says(tmp_path):
     model = parse("g (bfloat16[2] x) => (bfloat16[2] y) { y = HardSwish(x) }", 22)
-    assert gaps(model, tensorrt) == {"TensorRT has no bf16 HardSwish"}
+    assert gaps(model, tensorrt_gaps) == {"TensorRT has no bf16 HardSwish"}
     assert "HardSwish" in onnxopt.build(saved(tmp_path, model)).error

@@ -23,7 +23,7 @@ from onnxopt.pipeline.catalog import PASSES
 from onnxopt.runtime.ort import evaluate
 from onnxopt.sizing.constraints import name_of
 from onnxopt.targets import TARGETS
-from onnxopt.targets.tensorrt.limits.limits import is_vector_times_batch
+from onnxopt.targets.tensorrt.limits.forms import is_vector_times_batch
 from tests.random_graphs.cases import example_sizes, options
 from tests.random_graphs.draft import EXACT, RUNS
 from tests.support import session

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from onnxopt.analysis.availability import cpu_provider
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError, OnnxoptError
@@ -26,6 +25,7 @@ from onnxopt.runtime.quality import resolve_kinds, with_measures
 from onnxopt.runtime.recording import replay
 from onnxopt.runtime.runner import Outputs, RunError
 from onnxopt.session import Session
+from onnxopt.targets.ort_cpu.limits import cpu_gaps
 
 MAX_TRIALS = 64
 NEEDED = "the error would be too large otherwise"
@@ -117,7 +117,7 @@ class _Search(Problem):
             with recast.tentatively(model):
                 recast.simulate(model, self.to)
                 rounded = reference.measure(self.bench.run())
-            if not low or cpu_provider not in self.to.runtimes or not self._is_inside(rounded):
+            if not low or cpu_gaps not in self.to.runtimes or not self._is_inside(rounded):
                 return rounded
             as_saved = reference.measure(self.bench.run())
         worst: dict[str, Measured] = {}

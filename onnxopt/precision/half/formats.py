@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
-from onnxopt.analysis.availability import Runtime, cpu_provider
-from onnxopt.targets.tensorrt.limits.gaps import tensorrt
+from onnxopt.analysis.availability import Runtime
+from onnxopt.targets.ort_cpu.limits import cpu_gaps
+from onnxopt.targets.tensorrt.limits.table import tensorrt_gaps
 
 
 class Format(NamedTuple):
@@ -29,6 +30,6 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "fp16": Format("fp16", TensorProto.FLOAT16, 2.0**15, 2.0**-14, 2**11, (cpu_provider, tensorrt)),
-    "bf16": Format("bf16", TensorProto.BFLOAT16, 2.0**127, 2.0**-126, 2**8, (tensorrt,)),
+    "fp16": Format("fp16", TensorProto.FLOAT16, 2.0**15, 2.0**-14, 2**11, (cpu_gaps, tensorrt_gaps)),
+    "bf16": Format("bf16", TensorProto.BFLOAT16, 2.0**127, 2.0**-126, 2**8, (tensorrt_gaps,)),
 }

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 from onnx import helper
 
-from onnxopt.analysis import availability
 from onnxopt.analysis.cost import CostModel
 from onnxopt.graph import Builder, Value
 from onnxopt.passes.rules import Pass, Phase
@@ -24,6 +23,7 @@ from onnxopt.targets.ort_cpu import (
     upsampling,
     winograd,
 )
+from onnxopt.targets.ort_cpu.limits import cpu_gaps
 from onnxopt.targets.target import Target
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 class OrtCpu(Target):
     name = "ort-cpu"
     cost_model = CostModel(cpu=cost.Pricer)
-    runtimes = (availability.cpu_provider,)
+    runtimes = (cpu_gaps,)
     precisions = ("fp32", "fp16", "int8", "int4")
     passes_after_quantizing = ("winograd", "linear-as-conv", "fill-blocks", "upsampled-conv")
     plans_for_host = True

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onnxopt.analysis import availability
 from onnxopt.analysis.cost import CostModel
 from onnxopt.analysis.patterns import is_residual_sum
 from onnxopt.graph import Graph, Node
+from onnxopt.targets.ort_cpu.limits import cpu_gaps
 from onnxopt.targets.ort_cuda import cost, fused_attention
 from onnxopt.targets.target import Target
 
@@ -17,7 +17,7 @@ _NORM_READERS = ({"LayerNormalization"}, {"ReduceMean", "Sub"})  # the operator,
 class OrtCuda(Target):
     name = "ort-cuda"
     cost_model = CostModel(gpu=cost.Pricer)
-    runtimes = (availability.cpu_provider,)  # which takes over whatever the CUDA provider lacks
+    runtimes = (cpu_gaps,)  # which takes over whatever the CUDA provider lacks
     backends = ("ort-cuda",)
 
     def pinned(self, graph: Graph) -> Mapping[Node, str]:

@@ -32,7 +32,7 @@ from onnxopt.ops import axis_of, permutation
 from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.ops.normalization import COMPOSITE
 from onnxopt.symbolic import product
-from onnxopt.targets.tensorrt.limits.limits import RECURRENT
+from onnxopt.targets.tensorrt.limits.control_flow import RECURRENT
 
 HEAD_MULTIPLE = 8  # heads of another size are padded for the attention kernel, and its result is cut back
 _COPIES_PER_RESIZED_AXIS = 3

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from onnxopt.analysis import availability
 from onnxopt.analysis.cost import CostModel
 from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import Value
 from onnxopt.passes.rules import Pass, Phase
+from onnxopt.targets.ort_cpu.limits import cpu_gaps
 from onnxopt.targets.target import Target
 from onnxopt.targets.tensorrt import cost, heads, legalize, sequence_first
-from onnxopt.targets.tensorrt.limits.gaps import tensorrt
+from onnxopt.targets.tensorrt.limits.table import tensorrt_gaps
 
 if TYPE_CHECKING:
     from onnxopt.precision.quantization.forms import Quantizer
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class TensorRt(Target):
     name = "tensorrt"
     cost_model = CostModel(gpu=cost.Pricer)
-    runtimes = (availability.cpu_provider, tensorrt)  # every model is verified on the CPU
+    runtimes = (cpu_gaps, tensorrt_gaps)  # every model is verified on the CPU
     nests_recurrences = False
     broadcasts_in_attention = False
     precisions = ("fp32", "fp16", "bf16", "int8", "fp8", "int4")

@@ -5,7 +5,7 @@ import pytest
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto
 from onnxopt.targets import TARGETS
-from onnxopt.targets.tensorrt.limits.limits import is_vector_times_batch
+from onnxopt.targets.tensorrt.limits.forms import is_vector_times_batch
 from tests.passes.programs import leaves
 
 BOX_HEAD = "x[N,32,50]: Reshape(Conv(Softmax<axis=1>(T0213(Reshape(x, [0,4,8,50]))), W[1,8,1,1]), [0,4,50])"

@@ -1,10 +1,12 @@
-"""Exact rewrites of what TensorRT cannot build, which are made whatever they cost."""
+"""Exact rewrites of what TensorRT cannot build, which are made whatever they cost.
+
+A `@legalizer` applies where a row of `limits.table` holds. A plain `@rule` has a condition of its own, because it
+prepares for another rule, or because it also rewrites nodes that only may fail.
+"""
 
 from onnxopt.passes.rules import Pass, Phase
 from onnxopt.targets.tensorrt.legalize import (
-    bits,
     branches,
-    contractions,
     elementary,
     fills,
     fourier,
@@ -18,15 +20,12 @@ from onnxopt.targets.tensorrt.legalize import (
     quantized,
     recurrent,
     resizes,
-    results,
     sampling,
     scatters,
     selections,
     sequences,
     suppression,
     trips,
-    unrolling,
-    vectors,
     windows,
 )
 
@@ -39,7 +38,7 @@ PASSES = (
     ),
     Pass(
         "trt-branches",
-        (branches.equalize_ranks, branches.equalize_lengths, branches.squeeze_by_gather, recurrent.unroll),
+        (branches.equalize_ranks, branches.equalize_lengths, branches.squeeze_by_gather, recurrent.unroll_recurrence),
         summary="Give an If's results one rank and length, and unroll short recurrences in it",
         phase=Phase.LEGALIZE,
     ),
@@ -51,10 +50,10 @@ PASSES = (
             trips.limit_by_counter,
             sequences.scan_inserted,
             loops.scan_appended,
-            unrolling.unroll,
+            loops.unroll_loop,
             loops.gather_window,
             trips.supply_arguments,
-            trips.count_by_rehearsal,
+            trips.count_by_first_run,
             trips.trim_scans,
             sequences.read_tensors,
             sequences.slice_chunk,
@@ -71,10 +70,10 @@ PASSES = (
     Pass(
         "trt-integers",
         (
-            bits.shift_by_arithmetic,
-            bits.logic_by_arithmetic,
-            bits.complement,
-            contractions.sum_of_products,
+            integers.shift_by_arithmetic,
+            integers.logic_by_arithmetic,
+            integers.complement,
+            integers.sum_of_products,
             integers.widen,
         ),
         summary="Widen narrow integers, and spell out bit operators and integer products",
@@ -89,7 +88,6 @@ PASSES = (
             elementary.product_by_doubling,
             elementary.floored_remainder,
             elementary.rectify_integers,
-            elementary.softmax_of_row,
             elementary.range_in_wider_type,
             elementary.fill_in_wider_type,
             elementary.normalize_responses,
@@ -140,15 +138,15 @@ PASSES = (
             parameters.sort_only_what_is_kept,
             parameters.normalize_each_position,
             parameters.reduce_booleans,
-            parameters.resize_plainly,
-            contractions.small_labels,
+            resizes.drop_antialiasing,
+            parameters.lower_case_labels,
         ),
         summary="Restate the parameters that TensorRT refuses of an operator that it has",
         phase=Phase.LEGALIZE,
     ),
     Pass(
         "trt-results",
-        (results.first_result_only,),
+        (parameters.first_result_only,),
         summary="Drop the optional results that nothing reads",
         phase=Phase.LEGALIZE,
     ),
@@ -160,7 +158,7 @@ PASSES = (
     ),
     Pass(
         "trt-vectors",
-        (vectors.vector_as_row, vectors.along_a_row),
+        (parameters.vector_as_row, parameters.along_a_row),
         summary="Give a vector a row axis where TensorRT needs a matrix",
         phase=Phase.LEGALIZE,
     ),

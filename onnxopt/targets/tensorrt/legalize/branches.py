@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
-from onnxopt.graph import Node, Value, enclosing, parameter
+from onnxopt.graph import Node, Value, parameter
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shape_nodes import materialize
 from onnxopt.passes.subgraphs import Subgraph
 from onnxopt.symbolic import Dim
 from onnxopt.targets.tensorrt.legalize.masks import downstream
-from onnxopt.targets.tensorrt.legalize.sizes import flattened, length, unflattened
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
 from onnxopt.targets.tensorrt.legalize.subgraphs import BRANCHES
-from onnxopt.targets.tensorrt.limits.control_flow import has_uneven_lengths, has_uneven_ranks
+from onnxopt.targets.tensorrt.legalize.tensors import (
+    flattened,
+    length,
+    unflattened,
+)
+from onnxopt.targets.tensorrt.limits.control_flow import is_inside_if, results_of_uneven_length
 
 MAX_MOVED = 200
+"""The most nodes that may move into the branches."""
 
 
 class _Branch(Subgraph):
@@ -35,11 +41,9 @@ def _join(rw: Rewriter, node: Node, branches: list[_Branch], results: list[Value
     return dict(zip(results, joined.outputs, strict=True))
 
 
-@rule("If")
+@legalizer("If")
 def equalize_ranks(node: Node, rw: Rewriter) -> Rewrite:
     """f(if c then a else b) -> if c then f(a) else f(b), when a and b differ in rank and f(a) and f(b) do not."""
-    if not has_uneven_ranks(node):
-        return Refusal("its branches agree in rank")
     branches = [_Branch(rw, node, key) for key in BRANCHES]
     moved, later = {node: None}, iter(downstream(node)[:MAX_MOVED])
     while True:
@@ -58,54 +62,51 @@ class _Sizes:
     """The sizes of an If's results, as values outside it.
 
     TensorRT takes no size from the elements of an If's result, but it does from a result's shape. So a size that
-    depends on the branch leaves the If as the length of a vector, its *ruler*. Equal sizes share one.
+    depends on the branch leaves the If as the length of a dummy vector. Equal sizes share one.
     """
 
     def __init__(self, rw: Rewriter, node: Node, branches: list[_Branch]) -> None:
         self._rw, self._node, self._branches = rw, node, branches
         self._shared: dict[tuple[Dim, ...], Value] = {}
-        self.rulers: dict[tuple[Dim, ...], Value] = {}
+        self.dummies: dict[tuple[Dim, ...], Value] = {}
 
     def request(self, result: Value) -> list[tuple[Dim, ...]]:
-        """Provide for the sizes of one result. Gives each axis's size in both branches, by which `get` knows it."""
+        """Make the sizes of one result available. Returns a key for `get` for each axis: its size in both branches."""
         keys = list(zip(*(branch.copies[result].shape for branch in self._branches), strict=True))
         for axis, key in enumerate(keys):
-            if key in self._shared or key in self.rulers:
+            if key in self._shared or key in self.dummies:
                 continue
             if key[0] == key[1] and (size := materialize(self._rw, key[:1], self._node.operands())):
                 self._shared[key] = size
             else:
-                self.rulers[key] = self._ruler(result, axis)
+                self.dummies[key] = self._dummy(result, axis)
         return keys
 
-    def _ruler(self, result: Value, axis: int) -> Value:
-        ruler = Value()
+    def _dummy(self, result: Value, axis: int) -> Value:
+        dummy = Value()
         for branch in self._branches:
             with branch.building():
-                branch.copies[ruler] = self._rw.op("ConstantOfShape", length(self._rw, branch.copies[result], axis))
-        return ruler
+                branch.copies[dummy] = self._rw.op("ConstantOfShape", length(self._rw, branch.copies[result], axis))
+        return dummy
 
     def get(self, key: tuple[Dim, ...], joined: dict[Value, Value]) -> Value:
-        return self._shared.get(key) or self._rw.op("Shape", joined[self.rulers[key]])
+        return self._shared.get(key) or self._rw.op("Shape", joined[self.dummies[key]])
 
 
-@rule("If")
+@legalizer("If")
 def equalize_lengths(node: Node, rw: Rewriter) -> Rewrite:
     """if c then a else b -> reshape(if c then flatten(a) else flatten(b)), when a and b differ in length.
 
     The builder fails on a result that has a size which depends on the branch beside a dynamic one which does not.
     """
-    pairs = zip(node.outputs, *(branch.outputs for branch in node.subgraphs), strict=False)
-    uneven = [result for result, *both in pairs if len(both) == 2 and has_uneven_lengths(both[0], both[1], node.graph)]
-    if not uneven:
-        return Refusal("its branches agree in length")
+    uneven = results_of_uneven_length(node)
     branches = [_Branch(rw, node, key) for key in BRANCHES]
     sizes = _Sizes(rw, node, branches)
     shapes = {result: sizes.request(result) for result in uneven}
     for branch in branches:
         with branch.building():
             branch.copies |= {result: flattened(rw, branch.copies[result]) for result in uneven}
-    joined = _join(rw, node, branches, [*node.outputs, *sizes.rulers.values()])
+    joined = _join(rw, node, branches, [*node.outputs, *sizes.dummies.values()])
     for result, keys in shapes.items():
         joined[result] = unflattened(rw, joined[result], [sizes.get(key, joined) for key in keys])
     return {result: joined[result] for result in node.outputs}
@@ -115,7 +116,7 @@ def equalize_lengths(node: Node, rw: Rewriter) -> Rewrite:
 def squeeze_by_gather(node: Node, rw: Rewriter) -> Rewrite:
     """Squeeze(x, axis) -> Gather(x, 0, axis) inside an If, when the axis may be longer while the other branch runs."""
     x, axes = node.inputs[0], parameter(node, "axes", ())
-    if not any(outer.op == "If" for outer in enclosing(node)) or all(x.shape[axis] == 1 for axis in axes):
+    if not is_inside_if(node) or all(x.shape[axis] == 1 for axis in axes):
         return Refusal("its axes have length 1 in every run")
     for axis in sorted((axis % x.rank for axis in axes), reverse=True):
         x = rw.op("Gather", x, rw.ints(0), axis=axis)

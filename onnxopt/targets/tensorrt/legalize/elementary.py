@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 from onnx import TensorProto
 
@@ -11,44 +9,38 @@ from onnxopt.graph import Node, Tensor, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import integers
 from onnxopt.ops.parameters import normalized, numbers
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.targets.tensorrt.legalize.widening import computed_in_fp32
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
+from onnxopt.targets.tensorrt.legalize.rules import computed_in_fp32, legalizer
+from onnxopt.targets.tensorrt.legalize.tensors import chained, count_up_to, scalar_length
 
 INT64 = TensorProto.INT64
 MAX_DETERMINANT = 4
 """The order of a matrix. Its elimination takes a few nodes for each pair of rows."""
-_LRN_SIZES, _LRN_LEAST_BETA = range(1, 16, 2), 0.01
 
 
-def _size(rw: Rewriter, x: Value, axis: int) -> Value:
-    return rw.op("Gather", rw.op("Shape", x), rw.ints(axis))
-
-
-def _count(rw: Rewriter, x: Value, axis: int) -> Value:
-    return rw.op("Range", rw.ints(0), _size(rw, x, axis), rw.ints(1))
-
-
-@rule("EyeLike")
+@legalizer("EyeLike")
 def identity_by_comparison(node: Node, rw: Rewriter) -> Rewrite:
     """EyeLike(x) -> (row + k = column), when the shape of x is not fixed."""
     x = node.inputs[0]
-    if all(isinstance(dim, int) for dim in x.shape) or not rw.has("Range"):
-        return Refusal("its shape is fixed, or the opset has no Range")
-    diagonal = rw.op("Add", rw.op("Unsqueeze", _count(rw, x, 0), axes=[1]), rw.ints(node.attrs.get("k", 0)))
-    return rw.op("Cast", rw.op("Equal", diagonal, _count(rw, x, 1)), to=node.output.dtype)
+    if not rw.has("Range"):
+        return Refusal("the opset has no Range")
+    rows = rw.op("Unsqueeze", count_up_to(rw, scalar_length(rw, x, 0)), axes=[1])
+    diagonal = rw.op("Add", rows, rw.ints(node.attrs.get("k", 0)))
+    columns = count_up_to(rw, scalar_length(rw, x, 1))
+    return rw.op("Cast", rw.op("Equal", diagonal, columns), to=node.output.dtype)
 
 
-@rule("CenterCropPad")
+@legalizer("CenterCropPad")
 def crop_and_pad(node: Node, rw: Rewriter) -> Rewrite:
-    """CenterCropPad(x, sizes) -> a Slice of half the excess from each side, and a Pad of half the lack."""
+    """CenterCropPad(x, sizes) -> a Slice of half the excess from each side, and a Pad of half the shortfall."""
     x, wanted = node.inputs[0], rw.op("Cast", node.inputs[1], to=INT64)
     axes, zero, two = rw.ints(normalized(node.attrs.get("axes") or range(x.rank), x.rank)), rw.ints(0), rw.ints(2)
     excess = rw.op("Sub", rw.op("Gather", rw.op("Shape", x), axes), wanted)
     starts = rw.op("Div", rw.op("Max", excess, zero), two)
     cropped = rw.op("Slice", x, starts=starts, ends=rw.op("Add", starts, wanted), axes=axes)
-    lack = rw.op("Max", rw.op("Neg", excess), zero)
-    before = rw.op("Div", lack, two)
-    return rw.op("Pad", cropped, pads=rw.op("Concat", before, rw.op("Sub", lack, before), axis=0), axes=axes)
+    shortfall = rw.op("Max", rw.op("Neg", excess), zero)
+    before = rw.op("Div", shortfall, two)
+    return rw.op("Pad", cropped, pads=rw.op("Concat", before, rw.op("Sub", shortfall, before), axis=0), axes=axes)
 
 
 def _first_column(rw: Rewriter, row: Value) -> Value:
@@ -66,7 +58,7 @@ def _pivoted(rw: Rewriter, rows: list[Value], product: Value) -> tuple[list[Valu
     return [top, *others], product
 
 
-@rule("Det")
+@legalizer("Det")
 @computed_in_fp32
 def determinant(node: Node, rw: Rewriter) -> Rewrite:
     """Det(x) -> the product of the pivots of a Gaussian elimination with row swaps, for a small matrix.
@@ -91,16 +83,16 @@ def determinant(node: Node, rw: Rewriter) -> Rewrite:
     return rw.op("Squeeze", rw.op("Mul", product, rows[0]), axes=[node.output.rank])
 
 
-@rule("CumProd")
+@legalizer("CumProd")
 @computed_in_fp32
 def product_by_doubling(node: Node, rw: Rewriter) -> Rewrite:
     """CumProd(x) -> x times itself shifted by 1, that times itself shifted by 2, and so on, along a fixed axis."""
     y = node.inputs[0]
     (axis,) = normalized(integers(node.inputs[1]), y.rank)
-    (length,), is_reverse = numbers([y.shape[axis]]), node.attrs.get("reverse")
+    (length,) = numbers([y.shape[axis]])
 
     def shifted(x: Value, distance: int) -> Value:
-        start = distance if is_reverse else 0
+        start = distance if node.attrs.get("reverse") else 0
         padded = rw.op("Pad", x, pads=[distance - start, start], value=1, axes=[axis])
         return rw.op("Slice", padded, starts=[start], ends=[start + length], axes=[axis])
 
@@ -111,87 +103,72 @@ def product_by_doubling(node: Node, rw: Rewriter) -> Rewrite:
     return y
 
 
-@rule("Mod")
+@legalizer("Mod")
 def floored_remainder(node: Node, rw: Rewriter) -> Rewrite:
     """x mod y in floats -> fmod(x, y), plus y where that has not the sign of y."""
     x, y = node.inputs
-    if x.dtype not in FLOATS or node.attrs.get("fmod"):
-        return Refusal("TensorRT has it")
+    if x.dtype not in FLOATS:
+        return Refusal("its operands are integers")
     rest = rw.op("Mod", x, y, fmod=1)
     is_opposite = rw.op("Less", rw.op("Mul", rw.op("Sign", rest), rw.op("Sign", y)), rw.scalar(0, x.dtype))
     return rw.op("Where", is_opposite, rw.op("Add", rest, y), rest)
 
 
-@rule("Relu", "PRelu")
+@legalizer("Relu", "PRelu")
 def rectify_integers(node: Node, rw: Rewriter) -> Rewrite:
     """relu(x) -> max(x, 0), plus slope × min(x, 0), for integers."""
     x = node.inputs[0]
-    if not x.dtype or x.dtype in FLOATS:
-        return Refusal("it rectifies no integers")
     zero = rw.scalar(0, x.dtype)
     below = rw.op("Mul", x, node.inputs[1]) if node.op == "PRelu" else zero
     return rw.op("Where", rw.op("Less", x, zero), below, x)
 
 
-@rule("Softmax", "LogSoftmax")
-def softmax_of_row(node: Node, rw: Rewriter) -> Rewrite:
-    """softmax(v) -> squeeze(softmax(unsqueeze(v))), for a vector."""
-    if node.inputs[0].rank != 1:
-        return Refusal("its operand is no vector")
-    return rw.op("Squeeze", rw.op(node.op, rw.op("Unsqueeze", node.inputs[0], axes=[0]), axis=1), axes=[0])
-
-
-@rule("Range")
+@legalizer("Range")
 def range_in_wider_type(node: Node, rw: Rewriter) -> Rewrite:
     """A Range in 16 bits -> one in 32, rounded."""
     dtype = node.output.dtype
-    if dtype not in (TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.INT16):
-        return Refusal("TensorRT has its type")
-    wide = TensorProto.FLOAT if dtype in FLOATS else TensorProto.INT32
-    return rw.op("Cast", rw.op("Range", *(rw.op("Cast", value, to=wide) for value in node.inputs)), to=dtype)
+    wider = TensorProto.FLOAT if dtype in FLOATS else TensorProto.INT32
+    return rw.op("Cast", rw.op("Range", *(rw.op("Cast", value, to=wider) for value in node.inputs)), to=dtype)
 
 
-@rule("ConstantOfShape")
+@legalizer("ConstantOfShape")
 def fill_in_wider_type(node: Node, rw: Rewriter) -> Rewrite:
     """A fill of uint8 -> one of floats, cast."""
-    if node.output.dtype != TensorProto.UINT8:
-        return Refusal("TensorRT has its type")
     content = Tensor.of(node.attrs["value"].array().astype(np.float32))
     return rw.op("Cast", rw.like(node, value=content).output, to=TensorProto.UINT8)
 
 
-@rule("LRN")
+@legalizer("LRN")
 @computed_in_fp32
 def normalize_responses(node: Node, rw: Rewriter) -> Rewrite:
     """LRN(x) -> x / (bias + alpha × the mean of x² over nearby channels)^beta, beyond TensorRT's limits."""
     x, size, beta = node.inputs[0], node.attrs["size"], node.attrs.get("beta", 0.75)
-    if size in _LRN_SIZES and beta >= _LRN_LEAST_BETA:
-        return Refusal("TensorRT has it")
-    (channels,), others = numbers(x.shape[1:2]), [0] * (x.rank - 2)
+    (channels,) = numbers(x.shape[1:2])
+    others = [0] * (x.rank - 2)
     squares = rw.op("Pad", rw.op("Mul", x, x), pads=[0, (size - 1) // 2, *others, 0, size // 2, *others])
     shifted = (rw.op("Slice", squares, starts=[start], ends=[start + channels], axes=[1]) for start in range(size))
-    sums = functools.reduce(functools.partial(rw.op, "Add"), shifted)
+    sums = chained(rw, "Add", shifted)
     energy = rw.op("Mul", sums, rw.scalar(node.attrs.get("alpha", 1e-4) / size, x.dtype))
     base = rw.op("Add", energy, rw.scalar(node.attrs.get("bias", 1), x.dtype))
     return rw.op("Mul", x, rw.op("Pow", base, rw.scalar(-beta, x.dtype)))
 
 
-@rule("BatchNormalization")
+@legalizer("BatchNormalization")
 def normalize_by_batch(node: Node, rw: Rewriter) -> Rewrite:
     """BatchNormalization in training mode -> the same by the batch's own mean and variance, if only y is read."""
-    if not node.attrs.get("training_mode") or any(value.uses for value in node.outputs[1:]):
-        return Refusal("it does not train, or its running statistics are read")
+    if any(value.uses for value in node.outputs[1:]):
+        return Refusal("its running statistics are read")
     x = node.inputs[0]
     axes, trailing = [0, *range(2, x.rank)], [-1] + [1] * (x.rank - 2)
     scale, bias = (rw.op("Reshape", value, rw.ints(trailing)) for value in node.inputs[1:3])
-    wide = rw.op("Cast", x, to=TensorProto.DOUBLE if x.dtype == TensorProto.DOUBLE else TensorProto.FLOAT)
-    centred = rw.op("Sub", wide, rw.op("ReduceMean", wide, axes=axes))
+    precise = rw.op("Cast", x, to=TensorProto.DOUBLE if x.dtype == TensorProto.DOUBLE else TensorProto.FLOAT)
+    centred = rw.op("Sub", precise, rw.op("ReduceMean", precise, axes=axes))
     variance = rw.op("ReduceMean", rw.op("Mul", centred, centred), axes=axes)
-    deviation = rw.op("Sqrt", rw.op("Add", variance, rw.scalar(node.attrs.get("epsilon", 1e-5), wide.dtype)))
+    deviation = rw.op("Sqrt", rw.op("Add", variance, rw.scalar(node.attrs.get("epsilon", 1e-5), precise.dtype)))
     return rw.op("Add", rw.op("Mul", rw.op("Cast", rw.op("Div", centred, deviation), to=x.dtype), scale), bias)
 
 
-@rule("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+@legalizer("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
 @computed_in_fp32
 def loss_by_gather(node: Node, rw: Rewriter) -> Rewrite:
     """The loss of scores s -> −weight[label] × s[label], reduced, after a LogSoftmax for the cross entropy."""

@@ -8,8 +8,10 @@ from onnx import helper
 from onnxopt.graph import Node, Value
 from onnxopt.ops import integers
 from onnxopt.ops.parameters import normalized, numbers
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
 from onnxopt.passes.shape_nodes import reshape
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
+from onnxopt.targets.tensorrt.legalize.tensors import scalar_length
 
 MAX_LENGTH = 4096
 """The engine holds the matrix, which for complex numbers has 256 MiB at this length."""
@@ -68,7 +70,7 @@ def _transformed(rw: Rewriter, x: Value, axis: int, length: int, *, is_inverse: 
     return rw.op("Transpose", spectrum, perm=np.argsort(order).tolist())
 
 
-@rule("DFT")
+@legalizer("DFT")
 def transform_by_matrix(node: Node, rw: Rewriter) -> Rewrite:
     """DFT(x) -> x @ F, where F[j, k] = exp(∓2πi j k / n), when the axis and n are fixed."""
     x, axis = node.inputs[0], _axis(node, rw.opset)
@@ -79,16 +81,14 @@ def transform_by_matrix(node: Node, rw: Rewriter) -> Rewrite:
     return _transformed(rw, x, axis, length, is_inverse=is_inverse, is_onesided=is_onesided)
 
 
-@rule("STFT")
+@legalizer("STFT")
 def transform_frames(node: Node, rw: Rewriter) -> Rewrite:
     """STFT(x) -> DFT(frames of x × window), when x is complex or the window is not constant."""
-    (signal, step), window = node.inputs[:2], node.input(2)
-    if (signal.rank == 2 or signal.shape[2] == 1) and (window.const or not window):
-        return Refusal("TensorRT has it")
+    signal, step, window = node.inputs[0], node.inputs[1], node.input(2)
     if signal.rank == 2:
         signal = rw.op("Unsqueeze", signal, axes=[2])
     (length,) = numbers(window.shape) if window else integers(node.inputs[3])
-    limit = rw.op("Sub", rw.op("Gather", rw.op("Shape", signal), rw.ints(1)), rw.ints(length - 1))
+    limit = rw.op("Sub", scalar_length(rw, signal, 1), rw.ints(length - 1))
     starts = rw.op("Range", rw.ints(0), limit, rw.ints(*integers(step)))
     frames = rw.op("Gather", signal, rw.op("Add", rw.op("Unsqueeze", starts, axes=[1]), rw.ints(range(length))), axis=1)
     if window:

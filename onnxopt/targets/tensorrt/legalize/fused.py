@@ -6,7 +6,7 @@ from onnxopt.graph import Node
 from onnxopt.ops.definitions.instantiate import Repacked, instantiate
 from onnxopt.ops.definitions.library import is_defined
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.targets.tensorrt.limits.gaps import tensorrt
+from onnxopt.targets.tensorrt.limits.table import tensorrt_gaps
 
 _NO_DEFINITION = Refusal("it has no definition")
 _UNRELIABLE = ("Attention", "RotaryEmbedding")
@@ -24,7 +24,7 @@ _UNPACKS = (
 
 
 def _builds(node: Node, rw: Rewriter) -> bool:
-    return rw.has(node.op) and node.op not in _UNRELIABLE and not any(tensorrt(node, rw.opset))
+    return rw.has(node.op) and node.op not in _UNRELIABLE and not any(tensorrt_gaps(node, rw.opset))
 
 
 def _warn_of_slow_forms(product: Node, rw: Rewriter) -> None:

@@ -12,7 +12,6 @@ that the model computed: no quantizer gets another scale, and no shift moves in 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,6 +30,8 @@ from onnxopt.targets.tensorrt.legalize.quantized import (
     stored_in_int8,
     unscaled,
 )
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
+from onnxopt.targets.tensorrt.legalize.tensors import chained
 
 FLOAT, INT8 = TensorProto.FLOAT, TensorProto.INT8
 
@@ -159,7 +160,7 @@ def _centred(rw: Rewriter, operand: _Operand) -> Value:
 def _scaled(rw: Rewriter, x: Value, *factors: Value) -> Value:
     """x times the factors that are given."""
     given = [factor for factor in factors if factor]
-    return rw.op("Mul", x, functools.reduce(functools.partial(rw.op, "Mul"), given)) if given else x
+    return rw.op("Mul", x, chained(rw, "Mul", given)) if given else x
 
 
 def _matmul(rw: Rewriter, left: _Quantized, right: _Quantized) -> Value:
@@ -245,7 +246,7 @@ def dequantized_product(node: Node, rw: Rewriter) -> Rewrite:
     return rw.op("Add", product, _by_channel(rw, bias, product.rank)) if (bias := node.input(2)) else product
 
 
-@rule("ConvInteger", "MatMulInteger")
+@legalizer("ConvInteger", "MatMulInteger")
 def integer_product(node: Node, rw: Rewriter) -> Rewrite:
     """The integer product of a − a0 and b − b0 -> that of symmetric int8, less what the zero points add."""
     (a, b), is_conv = node.inputs[:2], node.op == "ConvInteger"

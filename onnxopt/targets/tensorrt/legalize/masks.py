@@ -7,9 +7,10 @@ from onnx import TensorProto
 from onnxopt.analysis.availability import gaps
 from onnxopt.graph import Node, NotConstant, Value
 from onnxopt.ops import permutation
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
 from onnxopt.passes.shape_nodes import ALLOW_ZERO_OPSET
 from onnxopt.targets.tensorrt.legalize.rows import Rows, risky_operand
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
 
 _CARRIERS: dict[int, int] = {
     TensorProto.BFLOAT16: TensorProto.FLOAT,
@@ -116,7 +117,7 @@ class _Unmasker:
         return True
 
 
-@rule("NonZero")
+@legalizer("NonZero")
 def masked_assignment(node: Node, rw: Rewriter) -> Rewrite:
     """y[mask] = f(x[mask]) -> Where(mask, f(x), y), when f treats each row by itself.
 

@@ -19,14 +19,13 @@ from onnxopt.graph import Array, Node, NotConstant, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import conv_geometry, elements, integers
 from onnxopt.ops.parameters import normalized, numbers
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
 from onnxopt.passes.shape_nodes import reshape
 from onnxopt.symbolic import floor_divide
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
 
 MAX_LENGTH = 8192
-"""Of an axis. The identity that finds its matrix has the square of this."""
-_RESIZED_AXES = {"linear": 3, "cubic": 2}
-"""How many of the innermost axes TensorRT interpolates along."""
+"""The longest axis. The identity that finds its matrix has the square of this many elements."""
 _WHOLE = (0.0, 1.0)
 
 
@@ -83,7 +82,7 @@ def _multiplied(rw: Rewriter, x: Value, axis: int, matrix: Array, fill: float = 
     return rw.op("Where", rw.constant(is_reached.reshape(-1, *trailing)), y, rw.scalar(fill, x.dtype))
 
 
-class _Stretch(NamedTuple):
+class _AxisResize(NamedTuple):
     """What a Resize does to one axis. It has either a scale or a size."""
 
     scale: float | None
@@ -106,7 +105,7 @@ def _common_scale(policy: str, lengths: Sequence[int], sizes: Sequence[int]) -> 
     return float(scale)
 
 
-def _stretches(node: Node) -> dict[int, _Stretch]:
+def _resized_axes(node: Node) -> dict[int, _AxisResize]:
     """The axes that a Resize changes."""
     x, attrs, sizes = node.inputs[0], node.attrs, node.input(3)
     axes = normalized(attrs.get("axes") or range(x.rank), x.rank)
@@ -120,51 +119,36 @@ def _stretches(node: Node) -> dict[int, _Stretch]:
         scales = [_common_scale(policy, numbers(x.shape[axis] for axis in axes), integers(sizes))] * len(axes)
     else:
         return {
-            axis: _Stretch(None, numbers([size])[0], region)
+            axis: _AxisResize(None, numbers([size])[0], region)
             for axis, size, region in zip(axes, elements(sizes), regions, strict=True)
             if (size, region) != (x.shape[axis], _WHOLE)
         }
     return {
-        axis: _Stretch(scale, None, region)
+        axis: _AxisResize(scale, None, region)
         for axis, scale, region in zip(axes, scales, regions, strict=True)
         if (scale, region) != (1, _WHOLE)
     }
 
 
-def _resize_matrix(rw: Rewriter, node: Node, length: int, stretch: _Stretch) -> Array:
+def _resize_matrix(rw: Rewriter, node: Node, length: int, change: _AxisResize) -> Array:
     dropped = ("axes", "extrapolation_value", "keep_aspect_ratio_policy")
     attrs = {name: value for name, value in node.attrs.items() if name not in dropped}
-    region = np.array([0, 0, 0, stretch.region[0], 1, 1, 1, stretch.region[1]], np.float32)
-    scales = np.array([] if stretch.scale is None else [1, 1, 1, stretch.scale], np.float32)
-    sizes = None if stretch.size is None else np.array([length, 1, 1, stretch.size])
+    region = np.array([0, 0, 0, change.region[0], 1, 1, 1, change.region[1]], np.float32)
+    scales = np.array([] if change.scale is None else [1, 1, 1, change.scale], np.float32)
+    sizes = None if change.size is None else np.array([length, 1, 1, change.size])
     matrix = _matrix(rw, "Resize", _identity(1, 1, length), [region, scales, sizes], attrs)
     if len(matrix) == length:
         raise NotConstant("the runtime may or may not resample an axis that keeps its length")
     return matrix
 
 
-def _is_refused(node: Node, axes: Sequence[int]) -> bool:
-    """Whether TensorRT lacks a Resize that changes these axes."""
-    attrs, rank = node.attrs, node.inputs[0].rank
-    return (
-        bool(attrs.get("antialias"))
-        or attrs.get("keep_aspect_ratio_policy", "stretch") != "stretch"
-        or attrs.get("coordinate_transformation_mode") in ("half_pixel_symmetric", "tf_crop_and_resize")
-        or any(axis < rank - _RESIZED_AXES.get(attrs.get("mode", "nearest"), rank) for axis in axes)
-        or node.output.dtype == onnx.TensorProto.INT32
-    )
-
-
-@rule("Resize")
+@legalizer("Resize")
 def resize_by_matrices(node: Node, rw: Rewriter) -> Rewrite:
     """Resize(x) -> A x along each axis that it changes, when those are of fixed size and TensorRT lacks its mode."""
-    stretches = _stretches(node)
-    if not _is_refused(node, list(stretches)):
-        return Refusal("TensorRT has this Resize")
     y = node.inputs[0]
-    for axis, stretch in stretches.items():
+    for axis, change in _resized_axes(node).items():
         (length,) = numbers([y.shape[axis]])
-        matrix = _resize_matrix(rw, node, length, stretch)
+        matrix = _resize_matrix(rw, node, length, change)
         y = _multiplied(rw, y, axis, matrix, node.attrs.get("extrapolation_value", 0))
     return y
 
@@ -174,13 +158,10 @@ def _window_along(node: Node, axis: int, count: int) -> dict[str, Any]:
     return {name: value[axis::count] if isinstance(value, tuple) else value for name, value in node.attrs.items()}
 
 
-@rule("AveragePool")
+@legalizer("AveragePool")
 def average_by_matrices(node: Node, rw: Rewriter) -> Rewrite:
     """AveragePool(x) -> A x along each axis of the window, when it is dilated and those are of fixed size."""
-    window = conv_geometry(node)
-    if max(window.dilations) == 1:
-        return Refusal("it is not dilated")
-    if window.pads is None:
+    if conv_geometry(node).pads is None:
         return Refusal("runtimes disagree on its automatic padding")
     y = node.inputs[0]
     lengths = numbers(y.shape[2:])
@@ -190,7 +171,7 @@ def average_by_matrices(node: Node, rw: Rewriter) -> Rewrite:
     return y
 
 
-@rule("Col2Im")
+@legalizer("Col2Im")
 def fold_by_matrices(node: Node, rw: Rewriter) -> Rewrite:
     """Col2Im(x) -> A x along each axis of the image, over its pairs of a place in the block and a block."""
     x, image, block = node.inputs[0], integers(node.inputs[1]), integers(node.inputs[2])

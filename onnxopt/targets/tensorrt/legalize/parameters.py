@@ -1,26 +1,24 @@
-"""Operators that TensorRT has, but not with these parameters."""
+"""Operators that TensorRT has, but not with these parameters, operands or results."""
 
 from __future__ import annotations
 
+import string
+
 from onnx import TensorProto
 
-from onnxopt.graph import Node, NotConstant, parameter
-from onnxopt.graph.types import FLOATS
-from onnxopt.ops import axis_of, elements, integers
+from onnxopt.graph import Builder, Node, NotConstant, parameter
+from onnxopt.ops import axis_of, einsum_equation, elements, integers
 from onnxopt.ops.parameters import normalized
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.symbolic import less_equal
-from onnxopt.targets.tensorrt.limits.limits import MAX_TOP_K
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
+from onnxopt.targets.tensorrt.limits.forms import MAX_TOP_K
 
 
-@rule("Slice")
+@legalizer("Slice")
 def name_sliced_axes(node: Node, rw: Rewriter) -> Rewrite:
     """Slice(x, starts, ends) -> Slice(x, starts, ends, [0, 1, ...]), when there are fewer starts than axes."""
-    if "axes" in node.attrs or node.input(3):
-        return Refusal("it names its axes")
     count = len(node.attrs["starts"] if "starts" in node.attrs else elements(node.inputs[1]))
-    if count == node.inputs[0].rank:
-        return Refusal("it slices every axis")
     if not node.input(1):
         return rw.like(node, axes=range(count)).output
     axes = rw.op("Cast", rw.ints(range(count)), to=node.inputs[1].dtype)
@@ -51,7 +49,8 @@ def sort_only_what_is_kept(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it keeps few enough, or in no order")
     uses = [use for value in node.outputs for use in value.uses]
     kept = max((_prefix_read(reader, slot, axis) for reader, slot in uses), default=MAX_TOP_K + 1)
-    if kept > MAX_TOP_K or ((least := k.made_by("Min")) and least.inputs[-1].type.data == (kept,)):
+    clamp = k.made_by("Min")
+    if kept > MAX_TOP_K or (clamp and clamp.inputs[-1].type.data == (kept,)):
         return Refusal("too many are read, or it sorts no more than those")
     if isinstance(node.output.shape[axis], int):
         shorter = rw.node("TopK", node.inputs[:1], 2, {**node.attrs, "k": kept})
@@ -64,38 +63,57 @@ def sort_only_what_is_kept(node: Node, rw: Rewriter) -> Rewrite:
     }
 
 
-@rule("BatchNormalization")
+@legalizer("BatchNormalization")
 def normalize_each_position(node: Node, rw: Rewriter) -> Rewrite:
     """BatchNormalization with spatial = 0 -> (x − mean) × (scale / sqrt(variance + ε)) + bias."""
     x, scale, bias, mean, variance = node.inputs
-    if scale.rank == 1 or len(node.outputs) > 1:
-        return Refusal("it has one scale for each channel, or it trains")
+    if len(node.outputs) > 1:
+        return Refusal("it is in training mode")
     epsilon = rw.scalar(node.attrs.get("epsilon", 1e-5), x.dtype)
     factor = rw.op("Div", scale, rw.op("Sqrt", rw.op("Add", variance, epsilon)))
     return rw.op("Add", rw.op("Mul", rw.op("Sub", x, mean), factor), bias)
 
 
-@rule("ReduceMax", "ReduceMin")
+@legalizer("ReduceMax", "ReduceMin")
 def reduce_booleans(node: Node, rw: Rewriter) -> Rewrite:
     """any(x) or all(x) -> the greatest or least of x as integers > 0."""
-    if node.inputs[0].dtype != TensorProto.BOOL:
-        return Refusal("it reduces no booleans")
     extreme = rw.like(node, rw.op("Cast", node.inputs[0], to=TensorProto.INT32)).output
     return rw.op("Greater", extreme, rw.scalar(0, TensorProto.INT32))
 
 
-def _never_shrinks(resize: Node) -> bool:
-    if (scales := resize.input(2).const) and scales.size:
-        return bool((scales.array() >= 1).all())
-    return all(map(less_equal, resize.inputs[0].shape, resize.output.shape))
+@legalizer("Einsum")
+def lower_case_labels(node: Node, rw: Rewriter) -> Rewrite:
+    """An Einsum with capital labels -> the same with lower-case ones."""
+    terms, output = einsum_equation(node)
+    labels = dict.fromkeys("".join(terms))
+    if len(labels) > len(string.ascii_lowercase):
+        return Refusal("it has more labels than there are letters")
+    renaming = str.maketrans(dict(zip(labels, string.ascii_lowercase, strict=False)))
+    equation = f"{','.join(terms)}->{output}".translate(renaming)
+    # The Rewriter would refuse any Einsum that may get an empty tensor, but this one fails only where the original did.
+    renamed = Builder(rw.graph, rw.opset).like(node, equation=equation)
+    renamed.place = node.place
+    return renamed.output
 
 
-@rule("Resize")
-def resize_plainly(node: Node, rw: Rewriter) -> Rewrite:
-    """A linear Resize that never shrinks -> one that does not antialias, since its filter is then as narrow."""
-    attrs = node.attrs
-    if not attrs.get("antialias") or attrs.get("mode") != "linear" or node.output.dtype not in FLOATS:
-        return Refusal("it does not antialias floats with a linear filter")
-    if attrs.get("exclude_outside") or not _never_shrinks(node):
-        return Refusal("it may shrink an axis, or drops what is outside")
-    return rw.like(node, antialias=None).output
+@legalizer("MatMul")
+def vector_as_row(node: Node, rw: Rewriter) -> Rewrite:
+    """v @ B -> squeeze(unsqueeze(v) @ B), for a vector v and a batch of matrices B, which is MatMul's definition."""
+    vector, matrices = node.inputs
+    row = rw.op("Unsqueeze", vector, axes=[0])
+    return rw.op("Squeeze", rw.op("MatMul", row, matrices), axes=[matrices.rank - 2])
+
+
+@legalizer("ArgMax", "ArgMin", "Hardmax", "LogSoftmax", "Softmax")
+def along_a_row(node: Node, rw: Rewriter) -> Rewrite:
+    """f(v) -> squeeze(f(unsqueeze(v))), for a vector v and an f that works along one axis."""
+    row = rw.op("Unsqueeze", node.inputs[0], axes=[0])
+    return rw.op("Squeeze", rw.like(node, row, axis=1).output, axes=[0])
+
+
+@legalizer("Attention", "LayerNormalization", "MaxPool")
+def first_result_only(node: Node, rw: Rewriter) -> Rewrite:
+    """y, extra... = f(x) -> y = f(x), when no extra result is read. An Attention with a past must give its present."""
+    if any(value.uses for value in node.outputs[1:]) or node.input(4):
+        return Refusal("its other results are needed")
+    return rw.op(node.op, *node.inputs, **node.attrs)

@@ -13,7 +13,8 @@ from onnxopt.analysis.numerics import rounds
 from onnxopt.graph import ABSENT, Node, NotConstant, Tensor, Value
 from onnxopt.ops import axis_of, operator
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.targets.tensorrt.limits import has_zero_point
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
+from onnxopt.targets.tensorrt.limits.forms import has_zero_point
 
 FLOAT, INT8, UINT8, INT32 = TensorProto.FLOAT, TensorProto.INT8, TensorProto.UINT8, TensorProto.INT32
 SHIFTS: dict[int, int] = {INT8: 0, UINT8: 128}
@@ -136,7 +137,7 @@ def _extreme(rw: Rewriter, op: str, x: Value) -> Value:
     return rw.op(op, x, keepdims=0)
 
 
-@rule("DynamicQuantizeLinear")
+@legalizer("DynamicQuantizeLinear")
 def dynamic_quantize(node: Node, rw: Rewriter) -> Rewrite:
     """The operator's own definition: the scale and zero point that map [min(x, 0), max(x, 0)] to [0, 255]."""
     x, zero, one = node.inputs[0], rw.scalar(0, FLOAT), rw.scalar(1, FLOAT)
@@ -206,7 +207,7 @@ def as_integers(rw: Rewriter, node: Node, product: Value) -> Rewrite:
     return {**{cast.output: product for cast in casts}, node.output: rw.op("Cast", product, to=INT32)}
 
 
-@rule("MatMulInteger", "ConvInteger")
+@legalizer("MatMulInteger", "ConvInteger")
 def product_in_floats(node: Node, rw: Rewriter) -> Rewrite:
     """The integer product of a − a0 and b − b0 -> their float product, where it has no form in int8."""
     a, b, is_conv = *node.inputs[:2], node.op == "ConvInteger"

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from onnx import helper
 
-from onnxopt.graph import Node, Value, enclosing
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.targets.tensorrt.limits.limits import RECURRENT
+from onnxopt.graph import Node, Value
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
+from onnxopt.targets.tensorrt.limits.control_flow import RECURRENT
 
 MAX_STEPS = 32
 _ACTIVATIONS = {"LSTM": ("Sigmoid", "Tanh", "Tanh"), "GRU": ("Sigmoid", "Tanh"), "RNN": ("Tanh",)}
@@ -81,11 +82,9 @@ def _run(node: Node, rw: Rewriter, hidden: int, direction: int, times: range) ->
     return rw.op("Concat", *(every[time] for time in sorted(every)), axis=0), last
 
 
-@rule(*RECURRENT)
-def unroll(node: Node, rw: Rewriter) -> Rewrite:
+@legalizer(*RECURRENT)
+def unroll_recurrence(node: Node, rw: Rewriter) -> Rewrite:
     """LSTM, GRU or RNN -> its equations for each step, inside an If, when the steps are a small fixed number."""
-    if not any(outer.op == "If" for outer in enclosing(node)):
-        return Refusal("TensorRT builds it as it is")
     attrs, steps, hidden = node.attrs, node.inputs[0].shape[0], node.inputs[2].shape[-1]
     if not isinstance(steps, int) or not 0 < steps <= MAX_STEPS or not isinstance(hidden, int):
         return Refusal(f"it does not have a fixed number of steps up to {MAX_STEPS}")

@@ -1,8 +1,7 @@
-"""Operators that make coordinates or sample an image at them, spelled out by their definitions."""
+"""Operators that make coordinates or sample an image at them, decomposed into standard operators."""
 
 from __future__ import annotations
 
-import functools
 import math
 
 import numpy as np
@@ -11,8 +10,9 @@ from onnx import TensorProto, helper
 from onnxopt.graph import Node, NotConstant, Value
 from onnxopt.ops import conv_geometry
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.targets.tensorrt.legalize.widening import computed_in_fp32
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
+from onnxopt.targets.tensorrt.legalize.rules import computed_in_fp32, legalizer
+from onnxopt.targets.tensorrt.legalize.tensors import chained, count_up_to, scalar_length
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 MAX_SAMPLED = 1 << 28
@@ -25,7 +25,7 @@ def _entry(rw: Rewriter, x: Value, index: int, axis: int = 0) -> Value:
 
 def _count(rw: Rewriter, size: Value, dtype: int) -> Value:
     """0, 1, ..., size − 1, as floats."""
-    return rw.op("Cast", rw.op("Range", rw.ints(0), size, rw.ints(1)), to=dtype)
+    return rw.op("Cast", count_up_to(rw, size), to=dtype)
 
 
 def _normalized(rw: Rewriter, places: Value, size: Value, align_corners: bool = False) -> Value:
@@ -39,7 +39,7 @@ def _normalized(rw: Rewriter, places: Value, size: Value, align_corners: bool = 
     return rw.op("Sub", rw.op("Div", rw.op("Add", doubled, one), length), one)
 
 
-@rule("AffineGrid")
+@legalizer("AffineGrid")
 @computed_in_fp32
 def affine_grid(node: Node, rw: Rewriter) -> Rewrite:
     """AffineGrid(θ) -> θ[..., 0] x + θ[..., 1] y + ... + θ[..., −1], broadcast over the coordinates of each axis."""
@@ -60,10 +60,10 @@ def _deformed_coordinates(rw: Rewriter, node: Node, offsets: Value, axis: int) -
     x, window = node.inputs[0], conv_geometry(node)
     dtype = helper.tensor_dtype_to_np_dtype(x.dtype)
     taps = np.indices(window.kernel)[axis].reshape(-1, 1, 1) * window.dilations[axis] - (window.pads or (0, 0))[axis]
-    steps = _count(rw, _entry(rw, rw.op("Shape", node.inputs[2]), 2 + axis), x.dtype)
+    steps = _count(rw, scalar_length(rw, node.inputs[2], 2 + axis), x.dtype)
     strided = rw.op("Unsqueeze", rw.op("Mul", steps, rw.scalar(window.strides[axis], x.dtype)), axes=[1 - axis])
     places = rw.op("Add", rw.op("Add", strided, rw.constant(taps.astype(dtype))), _entry(rw, offsets, axis, axis=2))
-    return _normalized(rw, places, _entry(rw, rw.op("Shape", x), 2 + axis))
+    return _normalized(rw, places, scalar_length(rw, x, 2 + axis))
 
 
 def _regrouped(rw: Rewriter, x: Value, *leading: Value | int, like: Value) -> Value:
@@ -90,7 +90,7 @@ def _deformed_samples(rw: Rewriter, node: Node) -> Value:
     return samples
 
 
-@rule("DeformConv")
+@legalizer("DeformConv")
 @computed_in_fp32
 def deformable_conv(node: Node, rw: Rewriter) -> Rewrite:
     """DeformConv(x, w, offsets) -> w times what GridSample finds at each tap, for a 2-D image."""
@@ -133,7 +133,7 @@ def _neighbours(rw: Rewriter, places: Value, size: Value) -> list[tuple[Value, V
     return [(rw.op("Cast", at, to=INT64), rw.op("Where", is_outside, zero, weight)) for at, weight in pixels]
 
 
-@rule("RoiAlign")
+@legalizer("RoiAlign")
 def align_regions(node: Node, rw: Rewriter) -> Rewrite:
     """RoiAlign(x) -> the mean of each bin's bilinear samples, when all bins have the same number of them."""
     (x, _, images), attrs = node.inputs, node.attrs
@@ -142,7 +142,7 @@ def align_regions(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it takes a maximum, or a number of samples that depends on the region, or is not in fp32")
     if rw.sizes.elements(node.output) * ratio**2 > MAX_SAMPLED:
         raise NotConstant("its samples would take too much memory")
-    height, width = (_entry(rw, rw.op("Shape", x), axis) for axis in (2, 3))
+    height, width = (scalar_length(rw, x, axis) for axis in (2, 3))
     rows = _neighbours(rw, rw.op("Unsqueeze", _sample_places(rw, node, 0, bins[0] * ratio), axes=[2]), height)
     columns = _neighbours(rw, rw.op("Unsqueeze", _sample_places(rw, node, 1, bins[1] * ratio), axes=[1]), width)
     pixels = rw.op("Flatten", rw.op("Transpose", x, perm=[0, 2, 3, 1]), axis=3)
@@ -153,6 +153,6 @@ def align_regions(node: Node, rw: Rewriter) -> Rewrite:
             index = rw.op("Add", rw.op("Mul", rw.op("Add", first_row, row), width), column)
             weight = rw.op("Unsqueeze", rw.op("Mul", row_weight, column_weight), axes=[3])
             corners.append(rw.op("Mul", rw.op("Gather", pixels, index), weight))
-    samples = rw.op("Transpose", functools.reduce(functools.partial(rw.op, "Add"), corners), perm=[0, 3, 1, 2])
+    samples = rw.op("Transpose", chained(rw, "Add", corners), perm=[0, 3, 1, 2])
     by_bin = rw.op("Reshape", samples, rw.ints([0, 0, bins[0], ratio, bins[1], ratio]))
     return rw.op("ReduceMean", by_bin, axes=[3, 5], keepdims=0)

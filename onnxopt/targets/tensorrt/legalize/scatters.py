@@ -12,12 +12,14 @@ from onnxopt.graph.dimensions import as_runtimes_see
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import axis_of
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
 from onnxopt.passes.shape_nodes import materialize, reshape
 from onnxopt.symbolic import Dim, product
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
+from onnxopt.targets.tensorrt.legalize.tensors import count_up_to, flattened
 
 MAX_COMPARED = 1 << 28
-"""Elements of the comparison at the example sizes. Beyond this the scatter is better run outside TensorRT."""
+"""The most comparisons at the example sizes. Beyond this the scatter is better run outside TensorRT."""
 _REDUCTIONS = {"add": ("ReduceSum", "Add"), "mul": ("ReduceProd", "Mul")}
 _REDUCTIONS |= {"max": ("ReduceMax", "Max"), "min": ("ReduceMin", "Min")}
 
@@ -33,7 +35,7 @@ def _neutral(reduction: str, dtype: int) -> float:
 
 def _size(rw: Rewriter, dim: Dim, data: Value) -> Value:
     if not (size := materialize(rw, [dim], [data], scalar=True)):
-        raise NotConstant("a size of the scattered tensor is out of reach")
+        raise NotConstant("a size of the scattered tensor cannot be computed")
     return size
 
 
@@ -44,7 +46,7 @@ def _from_front(rw: Rewriter, indices: Value, size: Value) -> Value:
 
 def _hits(rw: Rewriter, indices: Value, size: Value, axis: int) -> Value:
     """Whether an index names a place, with the places on a new axis before `axis`."""
-    places = rw.op("Unsqueeze", rw.op("Range", rw.ints(0), size, rw.ints(1)), axes=range(1, indices.rank - axis + 1))
+    places = rw.op("Unsqueeze", count_up_to(rw, size), axes=range(1, indices.rank - axis + 1))
     return _affordable(rw, rw.op("Equal", rw.op("Unsqueeze", indices, axes=[axis]), places))
 
 
@@ -86,47 +88,40 @@ def _scattered_rows(rw: Rewriter, node: Node, indices: Value, size: Value, rows:
     return rw.op(_REDUCTIONS[reduction][1], data, shaped)
 
 
-def _flat(rw: Rewriter, value: Value) -> Value:
-    return rw.op("Reshape", value, rw.ints([-1]))
-
-
 def _index_of_each_row(rw: Rewriter, indices: Value) -> Value | None:
     """The vector with one index for each row, if these indices only repeat it."""
     column = expand.inputs[0] if (expand := indices.made_by("Expand")) else indices
     if column.rank != indices.rank or any(dim != 1 for dim in column.shape[1:]):
         return None
     if column.shape[0] == indices.shape[0]:
-        return _flat(rw, column)
+        return flattened(rw, column)
     count = materialize(rw, indices.shape[:1])
-    return count and rw.op("Expand", _flat(rw, column), count)
+    return count and rw.op("Expand", flattened(rw, column), count)
 
 
-@rule("ScatterElements")
+@legalizer("ScatterElements")
 def reduce_elements(node: Node, rw: Rewriter) -> Rewrite:
     """y[i[e]] += u[e] -> y[p] + Σ_e (i[e] = p) u[e], and so for mul, max and min, when u spans the other axes."""
-    if (reduction := node.attrs.get("reduction")) not in _REDUCTIONS:
-        return Refusal("it has no reduction")
-    (data, indices, updates), axis = node.inputs, axis_of(node)
-    lacking = [0 if other == axis else dim - updates.shape[other] for other, dim in enumerate(data.shape)]
-    if any(as_runtimes_see(tuple(lacking), node.graph)):
+    data, indices, updates = node.inputs
+    axis, reduction = axis_of(node), node.attrs["reduction"]
+    uncovered = [0 if other == axis else dim - updates.shape[other] for other, dim in enumerate(data.shape)]
+    if any(as_runtimes_see(tuple(uncovered), node.graph)):
         return Refusal("its updates may cover only a part of the other axes")
     size = _size(rw, data.shape[axis], data)
-    if not any(lacking) and axis == 0 and (column := _index_of_each_row(rw, indices)):
+    if not any(uncovered) and axis == 0 and (column := _index_of_each_row(rw, indices)):
         return _scattered_rows(rw, node, _from_front(rw, column, size), size, rw.op("Flatten", updates))
     hits = _hits(rw, _from_front(rw, indices, size), size, axis)
     totals = _reduced(rw, reduction, hits, updates, axis)
-    if any(lacking):  # only a name says that nothing is lacking
-        if not (pads := materialize(rw, [*[0] * data.rank, *lacking], [data, updates])):
-            raise NotConstant("a size of the scattered tensor is out of reach")
+    if any(uncovered):  # the sizes are equal only by their names, so they may differ at run time
+        if not (pads := materialize(rw, [*[0] * data.rank, *uncovered], [data, updates])):
+            raise NotConstant("a size of the scattered tensor cannot be computed")
         totals = rw.op("Pad", totals, pads, rw.scalar(_neutral(reduction, data.dtype), data.dtype))
     return rw.op(_REDUCTIONS[reduction][1], data, totals)
 
 
-@rule("ScatterND")
+@legalizer("ScatterND")
 def reduce_slices(node: Node, rw: Rewriter) -> Rewrite:
     """The same for ScatterND, whose indexed axes are taken as one."""
-    if node.attrs.get("reduction") not in _REDUCTIONS:
-        return Refusal("it has no reduction")
     data, indices, updates = node.inputs
     (depth,) = numbers(indices.shape[-1:])
     if not depth:
@@ -134,7 +129,7 @@ def reduce_slices(node: Node, rw: Rewriter) -> Rewrite:
     row = None
     for axis in range(depth):
         size = _size(rw, data.shape[axis], data)
-        index = _from_front(rw, _flat(rw, rw.op("Gather", indices, rw.ints(axis), axis=-1)), size)
+        index = _from_front(rw, flattened(rw, rw.op("Gather", indices, rw.ints(axis), axis=-1)), size)
         row = rw.op("Add", rw.op("Mul", row, size), index) if row else index
     assert row is not None
     count = _size(rw, product(data.shape[:depth]), data)

@@ -5,13 +5,15 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from onnxopt.graph import Node, NotConstant, Value
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.targets.tensorrt.legalize.sizes import as_scalar, first_rows, flattened, length
-
-
-def count_up_to(rw: Rewriter, size: Value) -> Value:
-    """0, 1, ..., size - 1."""
-    return rw.op("Range", rw.ints(0), as_scalar(rw, size), rw.ints(1))
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
+from onnxopt.targets.tensorrt.legalize.tensors import (
+    as_scalar,
+    count_up_to,
+    first_rows,
+    flattened,
+    length,
+)
 
 
 def true_positions(rw: Rewriter, mask: Value) -> Value:
@@ -53,7 +55,7 @@ def stacked(rw: Rewriter, vectors: list[Value], axis: int) -> Value:
     return rw.op("Concat", *(rw.op("Unsqueeze", vector, axes=[axis]) for vector in vectors), axis=axis)
 
 
-@rule("NonZero")
+@legalizer("NonZero")
 def non_zero(node: Node, rw: Rewriter) -> Rewrite:
     """NonZero(x) -> the coordinates of the true positions in the flattened x."""
     x = node.inputs[0]
@@ -68,7 +70,7 @@ def non_zero(node: Node, rw: Rewriter) -> Rewrite:
     return rw.op("Reshape", rw.op("Concat", *indices, axis=0), rw.ints([x.rank, -1]))
 
 
-@rule("Compress")
+@legalizer("Compress")
 def compress(node: Node, rw: Rewriter) -> Rewrite:
     """Compress(x, mask) -> Gather(x, the true positions), of those that x has."""
     x, mask = node.inputs

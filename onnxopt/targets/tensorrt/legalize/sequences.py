@@ -12,9 +12,16 @@ from onnxopt.analysis.loops import State, number_in
 from onnxopt.graph import Node, NotConstant, Value
 from onnxopt.ops import axis_of
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.targets.tensorrt.legalize.sizes import as_scalar, flattened, length
-from onnxopt.targets.tensorrt.legalize.stacks import concatenated, moved, well_shaped
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
 from onnxopt.targets.tensorrt.legalize.subgraphs import LoopDraft, loop_at, read_results
+from onnxopt.targets.tensorrt.legalize.tensors import (
+    as_scalar,
+    concatenated,
+    flattened,
+    length,
+    moved,
+    well_shaped,
+)
 
 _READERS = ("ConcatFromSequence", "SequenceAt", "SequenceLength")
 _EDITS = ("Identity", "SequenceErase", "SequenceInsert")
@@ -125,13 +132,13 @@ def _read(rw: Rewriter, reader: Node, known: _Known) -> Value:
     return _length(rw, parts) if reader.op == "SequenceLength" else _joined(rw, parts, reader)
 
 
-@rule(*_READERS)
+@legalizer(*_READERS)
 def read_tensors(node: Node, rw: Rewriter) -> Rewrite:
     """[a, b, ...][i], its length or its concatenation -> the same of the tensors, when the elements are known."""
     return _read(rw, node, {})
 
 
-@rule("SequenceAt")
+@legalizer("SequenceAt")
 def slice_chunk(node: Node, rw: Rewriter) -> Rewrite:
     """split_to_sequence(x, sizes)[i] -> x[start : start + size], for a constant i >= 0 and sizes that a run gives."""
     split, index = node.inputs[0].made_by("SplitToSequence"), number_in(node.inputs[1])

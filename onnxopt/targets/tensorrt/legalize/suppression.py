@@ -12,10 +12,11 @@ from typing import NamedTuple
 from onnx import TensorProto
 
 from onnxopt.graph import Node, Value
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
-from onnxopt.targets.tensorrt.legalize.selections import coordinates, count_up_to, stacked, true_positions
-from onnxopt.targets.tensorrt.legalize.sizes import as_scalar, flattened, length
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
+from onnxopt.targets.tensorrt.legalize.selections import coordinates, stacked, true_positions
 from onnxopt.targets.tensorrt.legalize.subgraphs import LoopDraft
+from onnxopt.targets.tensorrt.legalize.tensors import as_scalar, count_up_to, flattened, length
 
 _WARNING = (
     "NonMaxSuppression became a Loop, since TensorRT-RTX lacks it. Classic TensorRT has a kernel for it: "
@@ -112,7 +113,7 @@ def _choices(node: Node, rw: Rewriter) -> tuple[Value, Value]:
     return filled, rw.op("Less", filled, none)
 
 
-@rule("NonMaxSuppression")
+@legalizer("NonMaxSuppression")
 def suppress_in_loop(node: Node, rw: Rewriter) -> Rewrite:
     """NonMaxSuppression -> a Loop that chooses one box of each image and class in a trip."""
     if not node.input(2):

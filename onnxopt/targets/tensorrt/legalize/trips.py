@@ -1,4 +1,4 @@
-"""From loops that end by a condition to the one kind that TensorRT builds in full: that which counts its trips."""
+"""Turns loops that end on a condition into loops with a trip count, which TensorRT supports best."""
 
 from __future__ import annotations
 
@@ -11,9 +11,14 @@ from onnxopt.graph import Node, NotConstant, Value
 from onnxopt.ops.table import is_pure
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.symbolic import Dim, floor_divide, less_equal, maximum, minimum
-from onnxopt.targets.tensorrt.legalize.sizes import as_scalar, computed, first_rows
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
 from onnxopt.targets.tensorrt.legalize.subgraphs import LoopDraft, loop_at, read_results
-from onnxopt.targets.tensorrt.limits.control_flow import NO_LIMIT, has_limit, is_padded
+from onnxopt.targets.tensorrt.legalize.tensors import (
+    as_scalar,
+    computed,
+    first_rows,
+)
+from onnxopt.targets.tensorrt.limits.control_flow import NO_LIMIT, has_limit, padded_outputs, reads_uncounted_trip
 
 _COMPARISONS = {"Less": (1, 0), "LessOrEqual": (1, 1), "Greater": (-1, 0), "GreaterOrEqual": (-1, 1)}
 """The sign and the slack for which the comparison of a with b holds just when sign * (b - a) + slack > 0."""
@@ -43,7 +48,7 @@ def _margin(loop: Loop, condition: Value) -> Induction | None:
 
 
 def _countdowns(loop: Loop) -> tuple[list[Induction], bool]:
-    """The margins of the body's condition that shrink with every trip, and whether they are all there is to it."""
+    """The margins of the body's condition that shrink with every trip, and whether the condition has no other part."""
     margins = [_margin(loop, conjunct) for conjunct in _conjuncts(loop, loop.goes_on)]
     shrinking = [margin for margin in margins if margin and margin.step < 0]
     return shrinking, len(shrinking) == len(margins)
@@ -103,45 +108,36 @@ def limit_by_counter(node: Node, rw: Rewriter) -> Rewrite:
     return draft.emit(read_results(node))
 
 
-@rule("Loop")
+@legalizer("Loop")
 def supply_arguments(node: Node, rw: Rewriter) -> Rewrite:
     """Give a Loop the condition that its body reads, and carry the trip's number where TensorRT does not count it."""
-    loop = loop_at(node)
-    lacks_number = bool(loop.iteration.uses) and not has_limit(loop)
-    if not lacks_number and (loop.entry or not loop.condition.uses):
-        return Refusal("TensorRT gives the body all that it reads")
-    draft = LoopDraft(rw, loop)
-    if lacks_number:
+    draft = LoopDraft(rw, loop_at(node))
+    if reads_uncounted_trip(node):
         draft.replace_iteration(draft.count_trips().current)
     return draft.emit(read_results(node))
 
 
-@rule("Loop")
-def count_by_rehearsal(node: Node, rw: Rewriter) -> Rewrite:
+@legalizer("Loop")
+def count_by_first_run(node: Node, rw: Rewriter) -> Rewrite:
     """while c: scan -> n = the trips of that loop without its scans; for _ in range(n): scan, when it has no limit.
 
     TensorRT must know the length of a scan output before the loop. The first loop keeps only what decides its end.
     """
     loop = loop_at(node)
-    if has_limit(loop) or not loop.scans:
-        return Refusal("it has a limit, or no scan output")
     if not is_pure(node):
         return Refusal("a second run of its body could give other results")
-    rehearsal = LoopDraft(rw, loop)
-    count = rehearsal.count_trips().final
+    first_run = LoopDraft(rw, loop)
+    count = first_run.count_trips().final
     draft = LoopDraft(rw, loop)
-    draft.run_for(rehearsal.emit([count])[count])
+    draft.run_for(first_run.emit([count])[count])
     return draft.emit(read_results(node))
 
 
-@rule("Loop")
+@legalizer("Loop")
 def trim_scans(node: Node, rw: Rewriter) -> Rewrite:
     """scan -> scan[:trips made], when the loop may end before its limit, up to which TensorRT pads the output."""
-    loop = loop_at(node)
-    padded = [scan.stacked for scan in loop.scans if is_padded(scan, loop)]
-    if not padded or not has_limit(loop):
-        return Refusal("no scan output is padded")
-    draft = LoopDraft(rw, loop)
+    padded = padded_outputs(node) or []
+    draft = LoopDraft(rw, loop_at(node))
     count = draft.count_trips().final
     results = draft.emit([*read_results(node), count])
     trips = results.pop(count)

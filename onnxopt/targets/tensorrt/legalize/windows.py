@@ -14,22 +14,23 @@ from onnxopt.graph import Array, Node, NotConstant, Tensor, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import conv_geometry
 from onnxopt.ops.parameters import numbers
-from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
 from onnxopt.passes.shape_nodes import materialize, reshape
+from onnxopt.targets.tensorrt.legalize.rules import legalizer
+from onnxopt.targets.tensorrt.legalize.tensors import count_up_to, flattened
+from onnxopt.targets.tensorrt.limits.forms import MAX_WINDOW
 
 FLOAT = TensorProto.FLOAT
-MAX_WINDOW = 100_000
-"""TensorRT pools fewer elements than this at once."""
 MAX_TAPS = 81
-"""Each place in a pool's window takes a few nodes."""
+"""The largest window that is decomposed, since each of its positions takes a few nodes."""
 
 
-@rule("ConvTranspose")
+@legalizer("ConvTranspose")
 def dilate_kernel(node: Node, rw: Rewriter) -> Rewrite:
     """A ConvTranspose that is both strided and dilated -> one that has zeros between its constant weights."""
     weights, window = node.inputs[1].const, conv_geometry(node)
-    if not weights or max(window.strides) == 1 or max(window.dilations) == 1:
-        return Refusal("it is not both strided and dilated, or its weights are not constant")
+    if not weights:
+        return Refusal("its weights are not constant")
     if may_spread_nan(node.inputs[0], max(window.spans) - 1):
         return Refusal("its input may be NaN or infinite, and would meet the zeros between the weights")
     shape = (*weights.shape[:2], *window.spans)
@@ -43,12 +44,12 @@ def dilate_kernel(node: Node, rw: Rewriter) -> Rewrite:
     return rw.like(node, node.inputs[0], kernel, dilations=None, kernel_shape=None).output
 
 
-@rule("ConvTranspose")
+@legalizer("ConvTranspose")
 def dilate_input(node: Node, rw: Rewriter) -> Rewrite:
     """A ConvTranspose that is both strided and dilated -> one with unit strides, and zeros between its pixels."""
     x, window = node.inputs[0], conv_geometry(node)
-    if max(window.strides) == 1 or max(window.dilations) == 1 or window.pads is None:
-        return Refusal("it is not both strided and dilated, or its padding depends on the size")
+    if window.pads is None:
+        return Refusal("its padding depends on the size")
     (channels,), count = numbers(node.inputs[1].shape[:1]), len(window.kernel)
     # An output padding must be below the stride or the dilation, so it goes to the step that it suits.
     extra = np.array(node.attrs.get("output_padding") or (0,) * count)
@@ -73,18 +74,18 @@ def _taps(rw: Rewriter, pool: Node, x: Value, padding: float, steps: Value) -> I
         yield rw.op("Slice", padded, starts=starts, ends=ends, axes=range(2, 2 + count), steps=window.strides)
 
 
-@rule("MaxPool")
+@legalizer("MaxPool")
 def pool_by_taps(node: Node, rw: Rewriter) -> Rewrite:
     """A MaxPool that is dilated or gives indices -> a running maximum over its window, in which the first one wins."""
     x, window = node.inputs[0], conv_geometry(node)
     has_indices, is_dilated = any(value.uses for value in node.outputs[1:]), max(window.dilations) > 1
     if not (has_indices or is_dilated) or node.attrs.get("storage_order") or x.dtype not in FLOATS:
-        return Refusal("TensorRT has it, or it pools no floats in row-major order")
+        return Refusal("its indices are unused, or it does not pool floats in row-major order")
     if not rw.has("Range"):
         return Refusal("the opset has no Range")
-    solid = rw.op("MaxPool", x, **{**node.attrs, "kernel_shape": window.spans, "dilations": None})
-    steps = rw.op("Gather", rw.op("Shape", solid), rw.ints(range(2, x.rank)))
-    count = rw.op("Range", rw.ints(0), rw.op("Size", x), rw.ints(1))
+    undilated = rw.op("MaxPool", x, **{**node.attrs, "kernel_shape": window.spans, "dilations": None})
+    steps = rw.op("Gather", rw.op("Shape", undilated), rw.ints(range(2, x.rank)))
+    count = count_up_to(rw, rw.op("Size", x))
     if not (places := reshape(rw, count, x.shape)):
         return Refusal("no Reshape numbers its elements at every size")
     taps = zip(_taps(rw, node, x, -math.inf, steps), _taps(rw, node, places, -1, steps), strict=True)
@@ -93,29 +94,30 @@ def pool_by_taps(node: Node, rw: Rewriter) -> Rewrite:
         is_padding = rw.op("Less", index, rw.ints(0))
         wins = rw.op("Or", rw.op("Greater", tap, best), is_padding)
         best, index = rw.op("Where", wins, tap, best), rw.op("Where", wins, place, index)
-    return dict(zip(node.outputs, (best if is_dilated else solid, index), strict=False))
+    return dict(zip(node.outputs, (best if is_dilated else undilated, index), strict=False))
 
 
-@rule("LpPool")
+@legalizer("LpPool")
 def norm_by_average(node: Node, rw: Rewriter) -> Rewrite:
     """LpPool(x) -> (the window's size × AveragePool(|x|^p))^(1/p), when it is dilated or p is beyond 2."""
     x, attrs = node.inputs[0], dict(node.attrs)
     p = attrs.pop("p", 2)
-    if attrs.get("ceil_mode") or (p <= 2 and max(conv_geometry(node).dilations) == 1):
-        return Refusal("TensorRT has it, or its last window is cut short")
+    if attrs.get("ceil_mode"):
+        return Refusal("its last window is cut short")
     powers = rw.op("Pow", rw.op("Abs", rw.op("Cast", x, to=FLOAT)), rw.scalar(p, FLOAT))
     means = rw.op("AveragePool", powers, count_include_pad=1, **attrs)
     sums = rw.op("Mul", means, rw.scalar(math.prod(attrs["kernel_shape"]), FLOAT))
     return rw.op("Cast", rw.op("Pow", sums, rw.scalar(1 / p, FLOAT)), to=x.dtype)
 
 
-@rule("AveragePool", "MaxPool")
+@legalizer("AveragePool", "MaxPool")
 def pool_axis_by_axis(node: Node, rw: Rewriter) -> Rewrite:
     """A pool whose window is too large for TensorRT -> one pool along each axis."""
     window, y = conv_geometry(node), node.inputs[0]
-    if not max(window.kernel) < MAX_WINDOW <= math.prod(window.kernel) or len(node.outputs) > 1:
-        return Refusal("its window is small enough, or too long on one axis, or it gives indices")
-    for axis in range(count := len(window.kernel)):
+    if max(window.kernel) >= MAX_WINDOW or len(node.outputs) > 1:
+        return Refusal("its window is too long on one axis, or it gives indices")
+    count = len(window.kernel)
+    for axis in range(count):
         alone = {
             name: [size if place % count == axis else int(name != "pads") for place, size in enumerate(sizes)]
             for name, sizes in node.attrs.items()
@@ -137,12 +139,12 @@ def _unpooled_shape(rw: Rewriter, node: Node) -> Value | None:
     return materialize(rw, [*x.shape[:2], *sizes], [x])
 
 
-@rule("MaxUnpool")
+@legalizer("MaxUnpool")
 def unpool_by_scatter(node: Node, rw: Rewriter) -> Rewrite:
     """MaxUnpool(x, i) -> zeros, flattened, with x scattered to i."""
     x, indices = node.inputs[:2]
     if not (shape := _unpooled_shape(rw, node)):
-        return Refusal("the size of its result is out of reach")
+        return Refusal("the size of its result cannot be computed")
     zeros = rw.op("Expand", rw.scalar(0, x.dtype), shape)
-    flat = [rw.op("Reshape", value, rw.ints([-1])) for value in (zeros, indices, x)]
+    flat = [flattened(rw, value) for value in (zeros, indices, x)]
     return reshape(rw, rw.op("ScatterElements", *flat), zeros.shape) or Refusal("no Reshape gives its result")

@@ -1,4 +1,4 @@
-"""The blockers are true both ways: TensorRT-RTX refuses a model just when one is named."""
+"""The table of limits is true both ways: TensorRT-RTX refuses a model just when a blocker is named."""
 
 import re
 
@@ -6,7 +6,8 @@ import pytest
 
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto
-from onnxopt.targets.tensorrt.limits import contrib, limits
+from onnxopt.targets.tensorrt import legalize
+from onnxopt.targets.tensorrt.limits.table import LIMITS, MISSING_OPERATORS, Effect
 from tests.support import feeds, parse, session
 from tests.tensorrt_support import RANGE, blockers
 
@@ -15,6 +16,9 @@ OPERANDS = {
     "vector": "float[B] vector", "ids": "int64[B,S] ids", "flag": "bool flag", "amount": "float[1] amount",
     "axis": "int64[1] axis", "counts": "int32[B,4] counts", "bytes": "int8[B,4] bytes", "mask": "bool[B,4] mask",
     "wide": "float[B,4000] wide", "one_row": "int64[1,S] one_row", "signal": "float[B,64,1] signal", "hop": "int64 hop",
+    "pixels": "uint8[B,4] pixels", "window": "float[16] window", "large": "float[B,1,400,400] large",
+    "planes": "float[2,3,4,4] planes", "steps": "float[S,1,4] steps",
+    "h0": "float[1,1,4] h0", "rows": "float[5,64] rows", "lengths": "int32[1] lengths",
     "bound": "int8 bound", "stack": "float[1,2,64,3] stack",
     **{f"{name}{size}": f"float16[B,2,S,{size}] {name}{size}" for name in "qkv" for size in (8, 32)},
     **{f"{name}f": f"float[B,2,S,32] {name}f" for name in "qkv"}, "bias": "float16[B,1,S,S] bias",
@@ -26,7 +30,8 @@ WEIGHTS = {
     "second": "int64[1] second = {1}", "most": "int64[1] most = {3840}", "more": "int64[1] more = {3841}",
     "huge": "int64 huge = {9223372036854775807}", "go": "bool go = {1}", "half": "float half = {0.5}",
     "at": "int64[1,1] at = {0}", "row": "float[1] row = {1}", "sixteen": "int64 sixteen = {16}",
-    "twice": "float[1] twice = {2}",
+    "twice": "float[1] twice = {2}", "deeper": "float[4] deeper = {1,2,1,1}", "codes": "uint8[3] codes = {1,2,3}",
+    "code": "uint8 code = {1}", "gates": "float[1,16,4] gates = ?", "peepholes": "float[1,12] peepholes = ?",
     "packed": "int32[1] packed = {3}", "nought": "int8 nought = {0}", "three": "int8 three = {3}",
 }  # fmt: skip
 COUNT = "sums = CumSum(vector, zero) total = ReduceSum(sums) n = Cast<to=7>(total)"
@@ -80,6 +85,24 @@ REFUSED = {
     "long sort": "n = Shape<start=1>(wide) y, i = TopK(wide, n)",
     "strided and dilated": "y = ConvTranspose<strides=[2,2], dilations=[2,2]>(image, w)",
     "fp16 range": "a = Cast<to=10>(zero) n = Size(x) b = Cast<to=10>(n) d = Cast<to=10>(one) r = Range(a, b, d)",
+    "huge window": "y = MaxPool<kernel_shape=[400,300]>(large)",
+    "capital labels": 'y = Einsum<equation="Ai,Aj->Aij">(wide, wide)',
+    "dynamic identity matrix": "y = EyeLike(wide)",
+    "even LRN": "y = LRN<size=4>(image)",
+    "int32 relu": "r = Relu(counts)",
+    "cubic resize of channels": 'y = Resize<mode="cubic">(planes, , deeper)',
+    "int32 resize": "n = Cast<to=6>(planes) r = Resize(n, , scales)",
+    "computed window": "y = STFT(signal, sixteen, window)",
+    "recurrence in a branch": branches("h, a = LSTM<hidden_size=4>(steps, gates, gates, , , h0, h0)", "b = Neg(h0)"),
+    "fp16 in a scan": """y = Scan<num_scan_inputs=1, body = b (float[64] h, float[64] e) => (float[64] o) {
+        a = Cast<to=10>(e) c = Tanh(a) d = Cast<to=1>(c) o = Add(h, d) }>(g, rows)""",
+    "bf16 mish": "n = Cast<to=16>(x) r = Mish(n)",
+    "fp16 lengths": "s = Cast<to=10>(steps) a = Cast<to=10>(gates) r = LSTM<hidden_size=4>(s, a, a, , lengths)",
+    "inner uint8": "r = Cast<to=2>(x)",
+    "uint8 identity": "r = Identity(pixels)",
+    "uint8 fill": "n = Shape(x) r = ConstantOfShape<value=uint8[1] {1}>(n)",
+    "uint8 equal to a constant": "r = Equal(pixels, code)",
+    "gathered uint8 weights": "q = Gather(codes, ids) y = DequantizeLinear(q, half)",
     "zero point": "q = QuantizeLinear(x, half, three) y = DequantizeLinear(q, half, three)",
     "attention with a bias": "y = com.microsoft.MultiHeadAttention<num_heads=2>(x, k, v, g3)",
     "attention on heads": "y = com.microsoft.MultiHeadAttention<num_heads=2>(x, kf, vf)",
@@ -117,6 +140,13 @@ BUILT = {
     "named axes": "y = Slice(x, first, second, first)",
     "longest sort": "y, i = TopK(wide, most)",
     "strided": "y = ConvTranspose<strides=[2,2]>(image, w)",
+    "fp16 peepholes": """s = Cast<to=10>(steps) a = Cast<to=10>(gates) p = Cast<to=10>(peepholes)
+        r = LSTM<hidden_size=4>(s, a, a, , , , , p)""",
+    "int64 relu": "r = Relu(ids)",
+    "linear resize of channels": 'y = Resize<mode="linear">(planes, , deeper)',
+    "equal uint8 inputs": "r = Equal(pixels, pixels)",
+    "widened uint8 weights": "r = Gather(codes, ids)",
+    "transposed int8": "q = QuantizeLinear(x, half, nought) t = Transpose(q) y = DequantizeLinear(t, half, nought)",
     "symmetric": "q = QuantizeLinear(x, half, nought) y = DequantizeLinear(q, half, nought)",
     "attention without a bias": "y = com.microsoft.MultiHeadAttention<num_heads=2>(x, k, v)",
     "simplified norm": "y = SimplifiedLayerNormalization(x, g)",
@@ -155,13 +185,18 @@ def test_what_builds_has_no_blocker(builder, nodes):
     assert builder.refusal(model(nodes)) is None
 
 
-def test_each_restriction_is_among_the_refused():
+def test_each_limit_is_among_the_refused():
     nodes = []
     for text in (*REFUSED.values(), *MISSHAPEN.values()):
         Shapes(editable := from_proto(model(text)))
         nodes += editable.graph.walk()
-    rows = (*limits.RESTRICTIONS, *limits.RTX_RESTRICTIONS, *contrib.RESTRICTIONS)
-    assert [row.problem for row in rows if not any(n.op in row.ops and row.applies(n) for n in nodes)] == []
+    rows = [row for row in LIMITS if row.effect is not Effect.AVOIDED and not MISSING_OPERATORS & {*row.ops.split()}]
+    assert [row.message for row in rows if not any(row.covers(n.op) and row.condition(n) for n in nodes)] == []
+
+
+def test_each_fix_is_a_rule():
+    rules = {rule.name for each in legalize.PASSES for rule in each.rules}
+    assert {name for row in LIMITS for name in row.fix.split()} <= rules
 
 
 @pytest.mark.parametrize("nodes", MISSHAPEN.values(), ids=MISSHAPEN)

@@ -1,7 +1,7 @@
 import onnx
 import pytest
 
-from onnxopt.targets.tensorrt.limits.limits import CLASSIC_ONLY, UNSUPPORTED
+from onnxopt.targets.tensorrt.limits.table import MISSING_OPERATORS, RTX, limits_of
 from tests.tensorrt_support import ATTENTION, blockers
 
 
@@ -70,4 +70,6 @@ def test_the_list_agrees_with_the_installed_parser():
     parser = trt.OnnxParser(network := trt.Builder(logger).create_network(0), logger)
     standard = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     assert network is not None
-    assert {op for op in standard if not parser.supports_operator(op)} - CLASSIC_ONLY == UNSUPPORTED & standard
+    classic_only = {op for op in MISSING_OPERATORS if limits_of(op)[0].editions == (RTX,)}
+    unsupported = {op for op in standard if not parser.supports_operator(op)}
+    assert unsupported - classic_only == (MISSING_OPERATORS - classic_only) & standard
