@@ -125,6 +125,16 @@ class Appeal:
 
 
 @dataclass(frozen=True)
+class Emulate:
+    """Emulate what the target lacks. The new nodes come after the layouts were chosen, so those settle once more."""
+
+    def __call__(self, run: _Run) -> None:
+        if run.apply("Emulating what the target lacks", run.passes([Phase.EMULATE])):
+            Settle((Phase.CLEANUP, Phase.LAYOUT))(run)
+            run.apply("Restoring what the target needs", run.passes([Phase.LEGALIZE, Phase.EMULATE]))
+
+
+@dataclass(frozen=True)
 class Finish:
     """Do the passes' bulk work alone, since their rules would undo the target's spellings."""
 
@@ -152,7 +162,7 @@ STAGES: tuple[Stage, ...] = (
     Apply("Spelling for the target", (Phase.LOWER,), mandatory=True),
     Apply("Requantizing for the target", (Phase.REQUANTIZE,)),
     Apply("Legalizing what is left", (Phase.DEQUANTIZE, Phase.LEGALIZE)),
-    Apply("Emulating what the target lacks", (Phase.EMULATE,)),
+    Emulate(),
     Finish((Phase.CLEANUP, Phase.FINISH)),
 )
 
