@@ -32,11 +32,7 @@ def surroundings(nodes: Iterable[Node], distance: int) -> list[Node]:
 
 
 def _neighbours(node: Node) -> Iterable[Node | None]:
-    return () if _is_wide(node) else walks.adjacent([v for v in (*node.inputs, *node.outputs) if not v.const])
-
-
-def _is_wide(node: Node) -> bool:
-    return len(node.inputs) + len(node.outputs) > _MANY
+    return () if node.ports > _MANY else walks.adjacent([v for v in (*node.inputs, *node.outputs) if not v.const])
 
 
 def fingerprint(nodes: Iterable[Node]) -> Hashable:
@@ -44,7 +40,7 @@ def fingerprint(nodes: Iterable[Node]) -> Hashable:
     numbers: dict[Value, int] = {}
     parts: list[Hashable] = []
     for node in nodes:
-        if _is_wide(node) or AttributeProto in map(type, node.attrs.values()):
+        if node.ports > _MANY or AttributeProto in map(type, node.attrs.values()):
             parts.append(node)
             continue
         parts += (node.graph, node.op, len(node.inputs), *node.attrs.items())

@@ -60,7 +60,7 @@ def schema(op: str, opset: int) -> defs.OpSchema | None:
 
 
 class Builder:
-    """Adds nodes to a graph, spelled for the model's opset."""
+    """Adds nodes to a graph, in the form that the model's opset needs."""
 
     def __init__(self, graph: Graph, opset: int) -> None:
         self.graph, self.opset = graph, opset

@@ -1,4 +1,4 @@
-"""The graph that passes edit: values, nodes, and a journal that can take any edit back.
+"""The graph that passes edit: values, nodes, and a journal that can undo any edit.
 
 Nodes are kept in no order, and a subgraph reads outer values directly. Every edit is O(1).
 """
@@ -15,8 +15,7 @@ from typing import Any
 import onnx
 
 from onnxopt.errors import InputError
-from onnxopt.graph.source import SourceFile
-from onnxopt.graph.tensor import Tensor
+from onnxopt.graph.tensor import SourceFile, Tensor
 from onnxopt.graph.types import Type
 from onnxopt.symbolic import Shape
 
@@ -31,7 +30,7 @@ class UnknownRank(Exception):
 class Value:
     """An input, a constant or a node's result.
 
-    `name` is a wish that saving grants if it can: None has no preference, and "" marks an output left out.
+    `name` is the preferred name, which saving keeps unless it clashes. None is no preference, and "" an omitted output.
     `const` holds the elements of a true constant, and `default` those of an input that a caller may override.
     `info` is what the file declared, which is evidence for a model's inputs and a mere hint elsewhere.
     """
@@ -39,7 +38,8 @@ class Value:
     __slots__ = ("const", "default", "info", "name", "producer", "type", "uses")
 
     def __init__(self, name: str | None = None, const: Tensor | None = None) -> None:
-        self.name, self.const = name, const
+        self.name = name
+        self.const = const
         self.producer: Node | None = None
         self.uses: dict[tuple[Node, int], None] = {}
         self.default: Tensor | None = None
@@ -75,7 +75,9 @@ class Value:
         return self.producer if self.producer and self.producer.op in ops else None
 
     def __repr__(self) -> str:
-        return repr(self.const) if self.const else f"%{self.name or id(self) % 99991}" if self else "_"
+        if self.const:
+            return repr(self.const)
+        return f"%{self.name or id(self) % 99991}" if self else "_"
 
 
 class _Absent(Value):
@@ -93,7 +95,7 @@ class Node:
     `op` is "Conv" in the default domain, "domain::Name" in any other, and "::Gelu" for a standard name on a node
     that fits no schema of the model's opset. Attributes are plain Python: numbers, strings, tuples of them, a Tensor,
     a Graph, or the AttributeProto itself for rarer kinds. `origin` is the NodeProto that it was read from, and `place`
-    where it would like to stand in the saved file.
+    its preferred position in the saved file.
     """
 
     __slots__ = ("attrs", "graph", "inputs", "name", "op", "origin", "outputs", "place", "serial", "subgraphs")
@@ -101,7 +103,11 @@ class Node:
     def __init__(
         self, graph: Graph, op: str, inputs: Iterable[Value], outputs: Sequence[Value], attrs: Mapping[str, Any]
     ) -> None:
-        self.graph, self.op, self.inputs, self.outputs, self.attrs = graph, op, list(inputs), outputs, attrs
+        self.graph = graph
+        self.op = op
+        self.inputs = list(inputs)
+        self.outputs = outputs
+        self.attrs = attrs
         self.name = ""
         self.origin: onnx.NodeProto | None = None
         self.serial = self.place = next(_serials)
@@ -123,6 +129,11 @@ class Node:
     @property
     def alive(self) -> bool:
         return self in self.graph.nodes
+
+    @property
+    def ports(self) -> int:
+        """The number of inputs and outputs."""
+        return len(self.inputs) + len(self.outputs)
 
     def input(self, index: int) -> Value:
         return self.inputs[index] if index < len(self.inputs) else ABSENT
@@ -156,7 +167,7 @@ def outermost(node: Node) -> Node:
 
 
 class Journal:
-    """The edits that can still be taken back: (node, slot, old value), where ADDED and REMOVED are slots too."""
+    """The edits that can still be undone: (node, slot, old value), where ADDED and REMOVED are slots too."""
 
     ADDED, REMOVED = -1, -2
 
@@ -201,7 +212,7 @@ class Graph:
     """A model's graph or a subgraph.
 
     The outputs are the inputs of `sink`, a node that is not among `nodes`, so they follow replacements like any
-    other use. Their names and declared types stand apart in `output_infos`. A new constant needs no declaring:
+    other use. Their names and declared types are kept in `output_infos`. A new constant needs no declaring:
     `initializers` lists only those to be saved here even if nothing reads them.
     """
 
@@ -225,7 +236,9 @@ class Graph:
     @property
     def opset(self) -> int:
         """The version of the default domain in the model that this graph is part of."""
-        return self.owner.graph.opset if self.owner else self.model.opset if self.model else 0
+        if self.owner:
+            return self.owner.graph.opset
+        return self.model.opset if self.model else 0
 
     def set_outputs(self, values: Sequence[Value], infos: Sequence[onnx.ValueInfoProto]) -> None:
         """Change the interface. The journal does not record this."""
@@ -257,6 +270,24 @@ class Graph:
     def replace(self, old: Value, new: Value) -> None:
         for node, slot in list(old.uses):
             self.set_input(node, slot, new)
+
+    def keep_between(
+        self, inputs: Mapping[Value, onnx.ValueInfoProto | None], outputs: Mapping[Value, onnx.ValueInfoProto]
+    ) -> None:
+        """Keep only what computes the outputs from the inputs. An input that a node made needs a declaration."""
+        self.set_outputs(list(outputs), list(outputs.values()))
+        self.inputs = []
+        for old, info in inputs.items():
+            new = old
+            if old.producer:
+                new = Value(old.name)
+                new.info = info
+                self.replace(old, new)
+            self.inputs.append(new)
+        for node in reversed(self.sorted()):
+            if not any(value.uses for value in node.outputs):
+                self.remove(node)
+        self.initializers = {value: None for value in self.initializers if value.uses}
 
     def captures(self) -> list[Value]:
         """The values that this graph and its subgraphs read but do not define, constants included."""
@@ -309,6 +340,11 @@ class Graph:
                 yield from subgraph.walk()
 
 
+def opset_versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    """The version of each domain. The default domain is "", under either of its names."""
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
+
+
 @dataclass
 class Model:
     graph: Graph
@@ -325,7 +361,7 @@ class Model:
 
     @property
     def opsets(self) -> dict[str, int]:
-        return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in self.shell.opset_import}
+        return opset_versions(self.shell.opset_import)
 
     @property
     def opset(self) -> int:

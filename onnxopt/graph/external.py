@@ -9,8 +9,7 @@ from google.protobuf.message import Message
 from onnx import TensorProto
 
 from onnxopt.errors import InputError
-from onnxopt.graph.source import SourceFile
-from onnxopt.graph.tensor import Extent, Tensor
+from onnxopt.graph.tensor import Extent, SourceFile, Tensor
 
 
 class DataFiles:

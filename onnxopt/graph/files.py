@@ -19,7 +19,7 @@ from onnxopt.errors import InputError
 from onnxopt.graph import wire
 from onnxopt.graph.core import Model
 from onnxopt.graph.reader import from_proto
-from onnxopt.graph.source import SourceFile
+from onnxopt.graph.tensor import SourceFile
 from onnxopt.graph.writer import Weights, to_skeleton
 from onnxopt.storage.files import atomic_write, new_file, partial_name, permissions
 
@@ -105,7 +105,7 @@ def _data_files_at(path: Path, model: Model) -> list[Path]:
 
 
 def _shared_permissions(replaced: Sequence[Path], sources: Sequence[Path]) -> int | None:
-    """What is allowed by every file that a new data file stands in for, or takes its weights from."""
+    """The permissions common to the files that a new data file replaces or takes its weights from."""
     modes = [mode for file in (*replaced, *sources) if (mode := permissions(file)) is not None]
     return functools.reduce(operator.and_, modes, 0o666) if modes else None
 
@@ -134,7 +134,8 @@ def _write_data(
                     checksum = zlib.crc32(block, checksum)
     data = Path(os.path.abspath(f"{path}.data"))
     while data.exists() and not filecmp.cmp(data, staged, shallow=False):
-        data, checksum = data.with_name(f"{path.name}.{checksum % (1 << 32):08x}.data"), checksum + 1
+        data = data.with_name(f"{path.name}.{checksum % (1 << 32):08x}.data")
+        checksum += 1
     if data.exists():
         staged.unlink()
     else:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import onnx
 from onnx import AttributeProto, defs
 
-from onnxopt.graph.core import ABSENT, Graph, Model, Node, Value
+from onnxopt.graph.core import ABSENT, Graph, Model, Node, Value, opset_versions
 from onnxopt.graph.external import DataFiles
 from onnxopt.graph.reader import Reader, operator_name
 
@@ -29,10 +29,6 @@ def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
                 yield from _nested(graph.node)
 
 
-def _versions(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in imports}
-
-
 class Functions:
     """Knows which calls can be expanded: none if all of them together would exceed the limits."""
 
@@ -42,7 +38,7 @@ class Functions:
         self._sizes: dict[Key, float] = {}
         self._opsets = model.opsets
         for body in self._bodies.values():
-            self._opsets = _versions(body.opset_import) | self._opsets
+            self._opsets = opset_versions(body.opset_import) | self._opsets
         calls = [_key(node.origin) for node in model.graph.walk() if node.origin] if self._bodies else []
         self.too_large = sum(self._size(key, 0) for key in calls if key in self._bodies) > MAX_EXPANDED_NODES
         self._expandable = {key for key, body in self._bodies.items() if not self.too_large and self._fits(key, body)}
@@ -60,7 +56,7 @@ class Functions:
         """Whether each operator of the body means the same at the model's opsets."""
         if defs.has(key[0], self._opsets.get("", 0)):
             return False
-        own = _versions(body.opset_import)
+        own = opset_versions(body.opset_import)
         for node in _nested(body.node):
             domain = "" if node.domain == "ai.onnx" else node.domain
             versions = {own.get(domain, 0), self._opsets.get(domain, 0)}

@@ -9,8 +9,7 @@ from typing import BinaryIO
 import onnx
 from google.protobuf.message import DecodeError
 
-from onnxopt.graph.source import SourceFile
-from onnxopt.graph.tensor import SMALL_BYTES, Extent
+from onnxopt.graph.tensor import SMALL_BYTES, Extent, SourceFile
 from onnxopt.graph.writer import Weights
 
 _GRAPH = onnx.ModelProto.GRAPH_FIELD_NUMBER << 3 | 2
@@ -23,7 +22,8 @@ def _read_varint(data: mmap.mmap, at: int) -> tuple[int, int]:
     number = 0
     for shift in range(0, 70, 7):
         byte = data[at]
-        number, at = number | (byte & 127) << shift, at + 1
+        number |= (byte & 127) << shift
+        at += 1
         if byte < 128:
             return number, at
     raise DecodeError("a number is too long")
@@ -56,8 +56,10 @@ def _fields(data: mmap.mmap, start: int, end: int) -> Iterator[tuple[int, int, i
 
 
 def read_model(file: SourceFile) -> tuple[onnx.ModelProto, dict[int, Extent]]:
-    """Parse a model but for the bytes of its large initializers, and say where those are, by initializer."""
-    proto, extents, count = onnx.ModelProto(), {}, 0
+    """Parse a model without the bytes of its large initializers. Also returns where those lie, by their index."""
+    proto = onnx.ModelProto()
+    extents = {}
+    count = 0
     with file.opened() as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
             for tag, start, content, stop in _fields(data, 0, file.size):

@@ -25,11 +25,11 @@ class _Names:
     def __contains__(self, name: str) -> bool:
         return name in self._taken or (self._outer is not None and name in self._outer)
 
-    def claim(self, wish: str) -> str:
-        name = wish
+    def claim(self, preferred: str) -> str:
+        name = preferred
         while name in self:
-            self._suffixes[wish] = self._suffixes.get(wish, 0) + 1
-            name = f"{wish}_{self._suffixes[wish]}"
+            self._suffixes[preferred] = self._suffixes.get(preferred, 0) + 1
+            name = f"{preferred}_{self._suffixes[preferred]}"
         self._taken.add(name)
         return name
 
@@ -85,11 +85,14 @@ class _Writer:
             self.constants[graph].append(value)
 
     def _survey(self, graph: Graph) -> None:
-        """Order the nodes, and house each constant in the one graph that reads it, or else in the main graph."""
+        """Order the nodes, and put each constant in the one graph that reads it, or else in the main graph."""
         self.order[graph] = graph.sorted()
         home = self.main if self.weights_are_inputs else graph
         for value in graph.initializers:
-            self.homes[value] = graph if value.default else self.main if value in self.homes else home
+            if value.default:
+                self.homes[value] = graph
+            else:
+                self.homes[value] = self.main if value in self.homes else home
         for node in (*self.order[graph], graph.sink):
             for value in node.inputs:
                 if value.const and not value.producer and self.homes.setdefault(value, home) is not home:

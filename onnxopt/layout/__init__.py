@@ -1,4 +1,4 @@
-"""Shuffle normal form, labelled axes and strides over symbolic dimensions. Nothing here knows of ONNX."""
+"""The canonical form of shuffles, labelled axes and strides over symbolic dimensions. Nothing here knows of ONNX."""
 
 from onnxopt.layout.shuffle import Shuffle, Step, refine
 

@@ -17,13 +17,13 @@ from onnxopt.layout.shuffle import Piece, Shuffle, Step, factorize
 from onnxopt.symbolic import Dim, Shape, divide_exactly, product
 
 Axis = tuple[Piece, ...]
-"""The pieces of labels that make one axis. None make a unit axis."""
+"""The pieces of labels that make one axis. An axis of size 1 has no pieces."""
 Axes = tuple[Axis, ...]
 
 
 class Role(enum.Enum):
     MAPPED = "each position is treated alike; an operand with size 1 there is broadcast"
-    REDUCED = "combined as a set, so it splits freely but merges only with its like"
+    REDUCED = "combined as a set, so it splits freely but merges only with another reduced axis"
     CHUNKED = "cut or joined, so its size differs between operands and its leading piece must lead its new axis"
     INDEXED = "positions matter, so it stays an axis of its own"
 
@@ -213,11 +213,11 @@ def _check(signature: Signature, axis: Axis, size: Callable[[Piece], Dim | None]
         raise Blocked("the shuffle merges an axis that it works along with another")
     if any(role is Role.CHUNKED and not k for role, (_, k) in zip(roles[1:], axis[1:], strict=True)):
         raise Blocked("the shuffle interleaves its parts")
-    stretched = set()
+    is_broadcast = set()
     for label in (label for label, _ in axis if signature.role(label) is not Role.CHUNKED):
         dims = signature.sizes(label)
         if len(dims) > 1:
             raise Blocked("only a run can tell whether a merged axis is broadcast")
-        stretched |= {(size((label, 0)) or 1) == 1} if dims else set()
-    if len(stretched) > 1:
+        is_broadcast |= {(size((label, 0)) or 1) == 1} if dims else set()
+    if len(is_broadcast) > 1:
         raise Blocked("an operand is broadcast along only one of the merged axes")

@@ -1,4 +1,4 @@
-"""The normal form of any chain of reshapes and transposes.
+"""The canonical form of any chain of reshapes and transposes.
 
 Reshapes only regroup a row-major sequence, so all that a chain does to the data is in its transposes. Each is a
 `Step` over the fewest possible factors, and steps merge wherever their factors have a common refinement.

@@ -33,7 +33,7 @@ def sliced(strides: Strides, steps: Mapping[int, int]) -> Strides:
 
 
 def expanded(shape: Shape, strides: Strides, target: Shape) -> Strides | None:
-    """None where only a run can tell whether an axis is stretched."""
+    """None where it is only known at run time whether an axis is broadcast."""
     added = len(target) - len(shape)
     if any(dim not in (1, wanted) for dim, wanted in zip(shape, target[added:], strict=True)):
         return None
@@ -45,7 +45,7 @@ def reshaped(shape: Shape, strides: Strides, target: Shape) -> Strides | None:
     """None if the reshape needs a copy, because axes that it merges are not evenly spaced."""
     if is_contiguous(shape, strides):
         return contiguous(target)
-    runs: list[tuple[Dim, Dim]] = []  # the size and the stride of each stretch of axes that acts as one
+    runs: list[tuple[Dim, Dim]] = []  # the size and the stride of each run of axes that acts as one
     for dim, stride in zip(shape, strides, strict=True):
         if runs and runs[-1][1] == dim * stride:
             runs[-1] = (runs[-1][0] * dim, stride)

@@ -16,7 +16,7 @@ from onnxopt.symbolic.polynomial import terms_of
 Sizes: TypeAlias = Mapping[str, int]
 Flags: TypeAlias = frozenset[tuple[str, bool]]
 """Some boolean inputs, each with a setting."""
-Trial: TypeAlias = Mapping[str, Any]
+Assignment: TypeAlias = Mapping[str, Any]
 """A number for each symbol, or an array of numbers to try."""
 
 
@@ -49,7 +49,7 @@ class Constraint:
     right: Dim
     strength: Strength = Strength.REQUIRED
     when: Flags = frozenset()
-    """What leads to its branch."""
+    """The flag settings under which its branch runs."""
     node: str = field(default="", compare=False)
     """The node that asks for it, as a message names it."""
 
@@ -57,7 +57,7 @@ class Constraint:
     def symbols(self) -> frozenset[str]:
         return names_in(self.left) | names_in(self.right)
 
-    def holds(self, sizes: Trial) -> Any:
+    def holds(self, sizes: Assignment) -> Any:
         left, right = value_of(self.left, sizes), value_of(self.right, sizes)
         if self.relation is Relation.AT_MOST:
             return left <= right
@@ -87,7 +87,7 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 }
 
 
-def value_of(dim: Dim, sizes: Trial) -> Any:
+def value_of(dim: Dim, sizes: Assignment) -> Any:
     """It counts in floats, which are exact for any size that fits in memory and do not wrap around beyond."""
 
     def factor(atom: Atom) -> Any:

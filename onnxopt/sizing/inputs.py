@@ -1,4 +1,4 @@
-"""What the inputs' shapes and names say of their dimensions. It counts only where the graph does not say otherwise."""
+"""Roles and weak constraints, guessed from the inputs' shapes and names. The graph's own constraints override them."""
 
 from __future__ import annotations
 

@@ -2,7 +2,8 @@
 
 It is a backtracking search with forward checking. Each symbol has an array of candidates, the nearest first. As soon
 as only one symbol of a constraint is open, the constraint filters that array. A required one may leave it empty,
-which takes the last choice back. A weaker one is passed over if it would. Take a decoder whose mask has the length t:
+which undoes the last choice. A weaker one is skipped if it would.
+Take a decoder whose mask has the length t:
 
     broadcasts(t, p + s), and weaker, t == p + s          preferred: s = 1, p = 16, t = 16
 
@@ -55,7 +56,7 @@ class Solver:
         return sizes
 
     def _next(self, open_: Sequence[str], sizes: Sizes) -> str:
-        """A symbol that the latest choice bears on goes first, so that a wrong choice is found out at once."""
+        """A symbol that the latest choice constrains goes first, so that a wrong choice fails early."""
         urgent = (name for name in open_ if name not in self._definitions and self._is_tied(name, sizes))
         defined = (name for name in open_ if self._definition(name, sizes) is not None)
         return next(defined, None) or next(urgent, open_[0])

@@ -98,7 +98,7 @@ class SizeSpace:
         return [name for name, own in self.roles.items() if own is role]
 
     def consistent_with(self, sizes: Sizes, flags: Mapping[str, bool] = {}) -> SizeSpace:
-        """The space at a feed's flags, without what the feed's sizes disprove. A user may mean a mask to broadcast."""
+        """The space with a valid sample's flags, and without the constraints that its sizes violate."""
         space = self.with_flags(flags)
         disproved = set(space._violated(sizes))
         return replace(space, constraints=[each for each in self.constraints if each not in disproved])
@@ -114,7 +114,7 @@ class SizeSpace:
         return (each for each in self.active if each.symbols <= sizes.keys() and not each.holds(sizes))
 
     def near(self, preferred: Sizes, fixed: Mapping[str, int] = {}, unlike: Mapping[str, int] = {}) -> dict[str, int]:
-        """The sizes nearest to the preferred ones that suit the fixed ones. If none do, a run will say why."""
+        """The sizes nearest to the preferred ones that suit the fixed ones. If none do, running the model fails."""
         wanted = {name: preferred.get(name, _SMALL[role]) for name, role in self.roles.items()}
         if not self._reads_cache():
             wanted |= dict.fromkeys(self.with_role(Role.PAST), 0)
@@ -136,36 +136,38 @@ class SizeSpace:
         return self._within(_TYPICAL_BYTES, _TYPICAL, fixed)
 
     def candidates(self, fixed: Mapping[str, int] = {}, typical: bool = False) -> Iterator[dict[str, int]]:
-        """The solution, which is small unless it is to be typical, and then a few guesses in case a run refuses it."""
-        solutions = [(_TYPICAL_BYTES, _TYPICAL)] * typical + [(_SMALL_BYTES, _SMALL)]
+        """Sizes to try in turn: the typical ones if asked for, small ones, and guesses in case the model fails."""
+        solutions = [(_SMALL_BYTES, _SMALL)]
+        if typical:
+            solutions.insert(0, (_TYPICAL_BYTES, _TYPICAL))
         guesses = [(_TYPICAL_BYTES, _SMALL | {Role.SIDE: side, Role.LENGTH: length}) for side, length in _GUESSES]
         return _distinct(self._within(budget, sizes, fixed) for budget, sizes in solutions + guesses)
 
     def others(self, sizes: Sizes) -> Iterator[dict[str, int]]:
-        """Sizes unlike some that work, those that change the most first. No two lengths change by the same step."""
+        """Variations of some valid sizes, the largest changes first. Neighbouring lengths change by different steps."""
         lengths = [name for name, role in self.roles.items() if role is not Role.BATCH and name in sizes]
         batches = {name: _other_batch(sizes[name]) for name in self.with_role(Role.BATCH) if name in sizes}
         changes = [{name: sizes[name] + step * (1 + i % 3) for i, name in enumerate(lengths)} for step in (5, 32)]
         changes += [{name: 2 * sizes[name] for name in lengths}]
         changes += [{name: sizes[name] + 32} for name in reversed(lengths) if name not in self.definitions][:3]
-        wishes = ({**batch, **change} for batch in (batches, {}) for change in (*changes, {}))
-        found = (self.near({**sizes, **wish}, unlike={name: sizes[name] for name in wish}) for wish in wishes)
+        targets = ({**batch, **change} for batch in (batches, {}) for change in (*changes, {}))
+        found = (self.near({**sizes, **target}, unlike={name: sizes[name] for name in target}) for target in targets)
         return (other for other in _distinct(found) if other != sizes)
 
     def first_steps(self, sizes: Sizes) -> list[dict[str, int]]:
         """An empty cache, with a few new tokens or as many as now. None for a model that takes no cache."""
         empty = dict.fromkeys(self.with_role(Role.PAST), 0)
-        wishes = (dict.fromkeys(self.with_role(Role.NEW), _FEW_TOKENS), {}) if empty else ()
-        return [self.near({**sizes, **empty, **wish}) for wish in wishes]
+        targets = (dict.fromkeys(self.with_role(Role.NEW), _FEW_TOKENS), {}) if empty else ()
+        return [self.near({**sizes, **empty, **target}) for target in targets]
 
     def switched(self, sizes: Sizes, flags: Mapping[str, bool]) -> dict[str, int]:
         """The nearest sizes under other flags: a cache for the branch that reads one, and a text for the other."""
         space = self.with_flags(flags)
         if space._reads_cache():
-            wish = {name: sizes.get(name) or _SMALL[Role.PAST] for name in self.with_role(Role.PAST)}
+            target = {name: sizes.get(name) or _SMALL[Role.PAST] for name in self.with_role(Role.PAST)}
         else:
-            wish = {name: max(sizes.get(name, 1), _FEW_TOKENS) for name in self.with_role(Role.NEW)}
-        return space.near({**sizes, **wish})
+            target = {name: max(sizes.get(name, 1), _FEW_TOKENS) for name in self.with_role(Role.NEW)}
+        return space.near({**sizes, **target})
 
     def _reads_cache(self) -> bool:
         return self.cache_flags <= self.flags.items()
@@ -183,7 +185,7 @@ class SizeSpace:
         return dict(sizes) if narrowed.conflict(found) else found
 
     def accepted(self, name: str, sizes: Sizes) -> Accepted:
-        """A cache and its new tokens share their limit, so each is judged with the other at its least."""
+        """A cache and its new tokens share their limit, so each is tested with the other at its least."""
         sharing = {other: _LEAST[role] for role in (Role.NEW, Role.PAST) for other in self.with_role(role)}
         tried = np.arange(0 if self.roles[name] is Role.PAST else 1, max(REACH, 2 * sizes[name]) + 1, dtype=np.float64)
         trial = self.derived({**sizes, **sharing, name: tried})

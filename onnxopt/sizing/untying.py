@@ -1,4 +1,4 @@
-"""Sizes at which axes of one name differ, as far as the constraints allow. They show a rewrite that trusts a name.
+"""Sizes at which axes of one name differ, as far as the constraints allow. They expose rewrites that trust names.
 
 Changing one axis may break a constraint, and then the axes of its name in that constraint change with it. Take a
 translator with "length" on source, source_mask and target, all at 16:

@@ -1,7 +1,6 @@
 """Dimension algebra: integer polynomials over sizes, with floor division, min and max."""
 
-from onnxopt.symbolic.algebra import broadcast, evaluate, maximum, minimum, substitute
-from onnxopt.symbolic.order import equal, less_equal
+from onnxopt.symbolic.algebra import broadcast, equal, evaluate, less_equal, maximum, minimum, substitute
 from onnxopt.symbolic.polynomial import (
     Atom,
     Dim,

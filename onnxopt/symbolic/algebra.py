@@ -1,4 +1,7 @@
-"""The functions of dimensions that rest on comparisons, each simplified as far as it provably goes."""
+"""Comparisons of dimensions, and min, max and broadcast, which use them to simplify their results.
+
+A comparison answers True, False, or None if the answer depends on the sizes.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,50 @@ import functools
 import math
 from collections.abc import Callable
 
-from onnxopt.symbolic.order import less_equal
 from onnxopt.symbolic.polynomial import Atom, Dim, Expr, Kind, bounds, floor_divide, from_atom, product, terms_of
+
+_PROOF_DEPTH = 4  # case splits per comparison; each doubles the work
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _never_negative(dim: Dim, depth: int = _PROOF_DEPTH) -> bool:
+    """Prove dim >= 0 from intervals, replacing one linear min, max or quotient at a time by what bounds it."""
+    low, high = bounds(dim)
+    if low >= 0 or high < 0 or not depth or not isinstance(dim, Expr):
+        return low >= 0
+    for monomial, k in dim.terms.items():
+        if len(monomial) != 1 or not (atom := monomial[0]).args:
+            continue
+        rest, (a, b) = dim - from_atom(atom) * k, atom.args
+        if atom.kind == "div":
+            # b * (a // b) lies in [a - b + 1, a], and an integer that exceeds -1 is not negative.
+            if isinstance(b, int) and b > 0:
+                scaled = rest * b + (a - b + 1 if k > 0 else a) * k
+                if _never_negative(scaled + b - 1, depth - 1):
+                    return True
+        else:
+            either_will_do = atom.kind == ("max" if k > 0 else "min")
+            if (any if either_will_do else all)(_never_negative(rest + arg * k, depth - 1) for arg in (a, b)):
+                return True
+    return False
+
+
+def less_equal(a: Dim, b: Dim) -> bool | None:
+    gap = b - a
+    if isinstance(gap, int):
+        return gap >= 0
+    if _never_negative(gap):
+        return True
+    return False if _never_negative(-gap - 1) else None
+
+
+def equal(a: Dim, b: Dim) -> bool | None:
+    if a == b:
+        return True
+    answers = {less_equal(a, b), less_equal(b, a)}
+    if False in answers:
+        return False
+    return None if None in answers else True
 
 
 def _order(dim: Dim) -> str:
@@ -19,11 +64,15 @@ def _commutative(kind: Kind, a: Dim, b: Dim) -> Dim:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return a if less_equal(a, b) else b if less_equal(b, a) else _commutative("min", a, b)
+    if less_equal(a, b):
+        return a
+    return b if less_equal(b, a) else _commutative("min", a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return b if less_equal(a, b) else a if less_equal(b, a) else _commutative("max", a, b)
+    if less_equal(a, b):
+        return b
+    return a if less_equal(b, a) else _commutative("max", a, b)
 
 
 def _absorbs(a: Dim, b: Dim) -> bool:
@@ -49,7 +98,7 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return a
     if _absorbs(b, a):
         return b
-    # The order in which sizes are broadcast does not matter, so one order stands for all.
+    # The order in which sizes are broadcast does not matter, so they are sorted.
     sizes = broadcast_operands(a)
     for size in broadcast_operands(b):
         if not any(size == other or _absorbs(other, size) for other in sizes):

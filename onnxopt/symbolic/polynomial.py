@@ -18,8 +18,8 @@ Kind: TypeAlias = Literal["symbol", "unknown", "div", "min", "max", "broadcast"]
 class Atom:
     """A variable of a polynomial: a size, which is never negative, or a function of other dimensions.
 
-    A "symbol" is a dimension of an input, and an "unknown" a size that only a run can tell. Either may be known to
-    be 1 or else what the symbols named in `absorbed_by` broadcast to.
+    A "symbol" is a dimension of an input, and an "unknown" a size that is only known at run time. If `absorbed_by`
+    names symbols, the size is either 1 or the broadcast of those.
     """
 
     __slots__ = ("absorbed_by", "args", "key", "kind", "leaves", "name")
@@ -27,7 +27,10 @@ class Atom:
     def __init__(
         self, kind: Kind, name: str = "", args: tuple[Dim, ...] = (), absorbed_by: tuple[str, ...] = ()
     ) -> None:
-        self.kind, self.name, self.args, self.absorbed_by = kind, name, args, absorbed_by
+        self.kind = kind
+        self.name = name
+        self.args = args
+        self.absorbed_by = absorbed_by
         parts = [a.key if isinstance(a, Expr) else repr(a) for a in (*args, *absorbed_by)]
         self.key: str = f"{kind}{name!r}({','.join(parts)})"
         self.leaves: frozenset[Atom] = frozenset().union(*map(symbols, args)) if args else frozenset([self])
@@ -55,7 +58,7 @@ Monomial: TypeAlias = tuple[Atom, ...]
 
 
 class Expr:
-    """A polynomial that is not a constant. Its terms stand in graded order, the leading one first.
+    """A polynomial that is not a constant. Its terms are sorted by degree, the highest first.
 
     Equal polynomials are one object, so shapes compare and hash as fast as tuples of numbers.
     """
@@ -76,7 +79,7 @@ class Expr:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom that this is, if it is no more than one."""
+        """The atom, if the polynomial is a single atom."""
         (monomial, k), *rest = self.terms.items()
         return monomial[0] if k == 1 and len(monomial) == 1 and not rest else None
 
@@ -134,7 +137,7 @@ def symbol(name: str, absorbed_by: tuple[str, ...] = ()) -> Expr:
 
 
 def unknown(absorbed_by: tuple[str, ...] = ()) -> Expr:
-    """A size that equals no other, as far as anyone can tell."""
+    """A fresh size, which is not known to equal any other."""
     return from_atom(Atom("unknown", f"?{next(_unknowns):09}", absorbed_by=absorbed_by))
 
 

@@ -10,27 +10,30 @@ one edge. Take a runtime that fuses a Relu into the Conv before it:
 
 A rewrite moves the Transpose below the Relu. The ledger reads those edits from the journal, and prices the nodes on
 the edited edges again. The new Relu finds its operand in an open Conv, and is nearly free. Where a result's state
-changes its readers are priced again too, and where it does not the ripple ends.
+changes its readers are priced again too, and where it does not, repricing stops.
 
-Each change of an entry is logged, so that a trial that is undone can be taken back here as well.
+Each change of an entry is logged, so that a trial that is undone can be undone here as well.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
+from onnxopt.analysis import walks
 from onnxopt.analysis.attention import multiplies_activations
-from onnxopt.analysis.cost.model import KERNEL_SHARES, Cost, CostModel, Launches
+from onnxopt.analysis.cost.model import KERNEL_SHARES, MOST_SIBLINGS, Cost, CostModel, Launches
 from onnxopt.analysis.cost.processors import Processor
-from onnxopt.analysis.cost.stale import is_wide, on_edited_edges, vicinity
 from onnxopt.analysis.cost.work import Kind, Work, work
 from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import Model, Node, Value
 
-_SHORT_SIGHTED = (Kind.POINTWISE, Kind.RESHAPE, Kind.TRANSPOSE, Kind.SHAPE)
-"""Their prices look no further than their neighbours' edges. Others may look for an attention ahead."""
+_MOST_PORTS = 64  # a node with more inputs and outputs is priced once, and not again whenever one of them changes
+_NEARBY = 48  # nodes around a change that are checked before it is committed, apart from the edited ones
+_LOCAL_KINDS = (Kind.POINTWISE, Kind.RESHAPE, Kind.TRANSPOSE, Kind.SHAPE)
+"""Their prices depend only on their neighbours. The price of another kind may depend on an attention further on."""
 
 
 class _Entry(NamedTuple):
@@ -39,7 +42,7 @@ class _Entry(NamedTuple):
     cpu_state: Any
     gpu_state: Any
     signature: Hashable
-    """Of the node, when its work was measured."""
+    """The node's types when its work was counted."""
 
     def has_states_of(self, other: _Entry) -> bool:
         return bool(self.cpu_state == other.cpu_state and self.gpu_state == other.gpu_state)
@@ -51,6 +54,25 @@ class _Entry(NamedTuple):
 def _signature(node: Node) -> Hashable:
     """The types that a node works on, which inference may refine without any edit."""
     return tuple([value.type for value in (*node.inputs, *node.outputs)])
+
+
+def _on_edited_edges(edits: Iterable[tuple[Node, int, Value]]) -> dict[Node, None]:
+    """The edited nodes, and for each value that gained or lost a reader, its producer and its few other readers."""
+    stale: dict[Node, None] = {}
+    for node, slot, old in edits:
+        is_rewired = slot >= 0
+        for value in (old, node.inputs[slot]) if is_rewired else node.inputs:
+            if value.producer:
+                stale[value.producer] = None
+            if len(value.uses) <= MOST_SIBLINGS and not value.const:
+                for sibling, _ in value.uses:
+                    stale[sibling] = None
+        stale[node] = None
+    return stale
+
+
+def _neighbours(node: Node) -> Iterable[Node | None]:
+    return () if node.ports > _MOST_PORTS else walks.adjacent((*node.inputs, *node.outputs))
 
 
 class Checkpoint(NamedTuple):
@@ -96,7 +118,7 @@ class Ledger:
         return Checkpoint(self.total, self._edits_seen, len(self._changes))
 
     def has_improved(self, since: Checkpoint, is_final: bool) -> bool:
-        """Whether the objective has fallen, with no harm done. A verdict that `is_final` is checked in full."""
+        """Whether the objective has fallen and no device is harmed. If `is_final`, nearby nodes are repriced too."""
         if not self._is_better(since):
             return False
         if not is_final:
@@ -105,7 +127,7 @@ class Ledger:
         return self._is_better(since)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """Forget what happened since, as the journal has."""
+        """Go back to a checkpoint, after the journal was undone to it."""
         while len(self._changes) > checkpoint.changes:
             node, old = self._changes.pop()
             if old:
@@ -129,7 +151,7 @@ class Ledger:
         return is_cheaper and self._cost_model.is_harmless(change, lambda: self.former_cost(since))
 
     def former_cost(self, since: Checkpoint) -> Cost:
-        """What the nodes cost then whose price has changed since."""
+        """The cost, at a checkpoint, of the nodes whose price has changed since."""
         earliest = dict(reversed(self._changes[since.changes :]))
         return sum((entry.cost for entry in earliest.values() if entry), Cost())
 
@@ -139,32 +161,35 @@ class Ledger:
         """Price the edits that the journal has gained."""
         edits = self._journal.edits
         if self._edits_seen != len(edits):
-            stale = on_edited_edges(edits[self._edits_seen :])
+            stale = _on_edited_edges(edits[self._edits_seen :])
             self._edits_seen = len(edits)
-            self._ripple(stale, afresh=False)
+            self._reprice(stale, remeasure=False)
 
     def price_around(self, mark: int) -> None:
-        """Price in full what the edits since a mark may have changed. Trials pass over this, for speed."""
+        """Reprice the nodes around the edits since a mark. Trials skip this, for speed."""
         self.catch_up()
-        adjacent, further = vicinity(self._journal.edits[mark:])
-        is_near_attention = any(map(multiplies_activations, (*adjacent, *further)))
-        further = [node for node in further if self._may_be_stale_from_afar(node, is_near_attention)]
-        stale = dict.fromkeys([*adjacent, *further])
-        self._ripple(stale, afresh=True)
+        levels = walks.levels((node for node, _, _ in self._journal.edits[mark:]), _neighbours)
+        edited = next(levels, [])
+        adjacent = next(levels, [])[:_NEARBY]
+        further = list(itertools.islice(itertools.chain.from_iterable(levels), _NEARBY - len(adjacent)))
+        is_near_attention = any(map(multiplies_activations, (*edited, *adjacent, *further)))
+        further = [node for node in further if self._may_be_stale(node, is_near_attention)]
+        stale = dict.fromkeys([*edited, *adjacent, *further])
+        self._reprice(stale, remeasure=True)
 
-    def _may_be_stale_from_afar(self, node: Node, is_near_attention: bool) -> bool:
+    def _may_be_stale(self, node: Node, is_near_attention: bool) -> bool:
         entry = self._entries.get(node)
-        if entry is None or (is_near_attention and entry.work.kind not in _SHORT_SIGHTED):
+        if entry is None or (is_near_attention and entry.work.kind not in _LOCAL_KINDS):
             return True
         return entry.signature != _signature(node)
 
-    def _ripple(self, stale: dict[Node, None], afresh: bool) -> None:
-        """Price these nodes, and the readers of each whose state changes. `afresh` measures their work again too."""
+    def _reprice(self, stale: dict[Node, None], remeasure: bool) -> None:
+        """Price these nodes, and the readers of each whose state changes. `remeasure` also counts their work again."""
         queue = deque(stale)
         while queue:
             node = queue.popleft()
             del stale[node]
-            if not self._update(node, afresh):
+            if not self._update(node, remeasure):
                 continue
             for value in node.outputs:
                 for reader, _ in value.uses:
@@ -172,22 +197,22 @@ class Ledger:
                         stale[reader] = None
                         queue.append(reader)
 
-    def _update(self, node: Node, afresh: bool) -> bool:
+    def _update(self, node: Node, remeasure: bool) -> bool:
         """Bring a node's entry up to date, and say whether its readers need the same."""
         old = self._entries.get(node)
         if not node.alive:
             if old:
-                self._book(node, old, None)
+                self._store(node, old, None)
             return False
-        if old and is_wide(node):
+        if old and node.ports > _MOST_PORTS:
             return False
-        new = self._entry(node, None if afresh else old)
+        new = self._entry(node, None if remeasure else old)
         if old and new.has_price_of(old):
             return False
-        self._book(node, old, new)
+        self._store(node, old, new)
         return not (old and new.has_states_of(old))
 
-    def _book(self, node: Node, old: _Entry | None, new: _Entry | None) -> None:
+    def _store(self, node: Node, old: _Entry | None, new: _Entry | None) -> None:
         self._changes.append((node, old))
         if old:
             self.total -= old.cost

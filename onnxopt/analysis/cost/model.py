@@ -1,4 +1,4 @@
-"""What a cost is, and what a target must supply to have one estimated and judged."""
+"""What a cost is, and what a target must supply to estimate and compare costs."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ MOST_SIBLINGS = 4
 """A price may depend on the other readers of an operand only where it has no more than so many."""
 KERNEL_SHARES = 60
 """Several nodes may share one kernel, and sums of costs must be exact."""
-_SHUFFLE_CPU_NS, _SHUFFLE_GPU_NS = 3000, 60  # what a shuffle must earn, since it may break a fusion unknown here
+_SHUFFLE_CPU_NS, _SHUFFLE_GPU_NS = 3000, 60  # a penalty for each shuffle, since it may break a fusion unknown here
 _NOISE = 0.04  # a rise by this share of what a rewrite touches is no harm
 _PADDING = 0.12  # the share by which its arithmetic may rise, which leaves room to pad a matrix and for little else
 
@@ -87,7 +87,7 @@ class CostModel:
     gpu_weight: int = 1
     """How many of the CPU's nanoseconds one of the GPU's is worth."""
     other_processor: Processor | None = None
-    """One that is not planned for, and must not be harmed."""
+    """A second CPU, on which a rewrite must not be slower."""
 
     def objective(self, cost: Cost) -> tuple[int, ...]:
         """What is minimized: time, and then bytes moved, shuffles and nodes."""
@@ -96,7 +96,7 @@ class CostModel:
         return cpu_ns + self.gpu_weight * gpu_ns, cost.moved, cost.shuffles, cost.nodes
 
     def is_harmless(self, change: Cost, touched: Callable[[], Cost]) -> bool:
-        """A GPU's kernels may not grow in number or be bought with arithmetic, nor one device's time with the other's.
+        """Whether a change adds no GPU kernel and little arithmetic, and slows no device down to help another.
 
         `touched` gives the former cost of the nodes whose price changed.
         """

@@ -28,11 +28,8 @@ class Kind(enum.Enum):
 _KINDS = {
     **dict.fromkeys(("MatMul", "Gemm", "Einsum", "MatMulInteger"), Kind.PRODUCT),
     **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger"), Kind.CONV),
-    **dict.fromkeys(
-        ("Concat", "Split", "Slice", "Gather", "GatherElements", "Pad", "Tile", "Expand", "DepthToSpace", "Resize"),
-        Kind.MOVE,
-    ),
-    **dict.fromkeys(("GatherElements", "GatherND"), Kind.MOVE),
+    **dict.fromkeys(("Concat", "Split", "Slice", "Pad", "Tile", "Expand", "DepthToSpace", "Resize"), Kind.MOVE),
+    **dict.fromkeys(("Gather", "GatherElements", "GatherND"), Kind.MOVE),
     **dict.fromkeys(("Softmax", "LogSoftmax", "GlobalAveragePool", "GlobalMaxPool", *NORMALIZATIONS), Kind.REDUCTION),
     **dict.fromkeys(("BatchNormalization", "QuantizeLinear", "DequantizeLinear"), Kind.POINTWISE),
     **dict.fromkeys(("Shape", "Size", "Constant"), Kind.SHAPE),
@@ -67,20 +64,25 @@ def kind(node: Node) -> Kind:
 
 
 def work(node: Node, sizes: ExampleSizes) -> Work:
-    of_node, operands = kind(node), dict.fromkeys(node.inputs)
+    node_kind = kind(node)
     written = sum(map(sizes.bytes, node.outputs))
-    read = sum(sizes.bytes(value) for value in operands if not value.const)
-    weights = sum(sizes.bytes(value) for value in operands if value.const)
-    if of_node is Kind.MOVE:
+    read = weights = 0
+    for value in set(node.inputs):
+        if value.const:
+            weights += sizes.bytes(value)
+        else:
+            read += sizes.bytes(value)
+    if node_kind is Kind.MOVE:
         read, weights = min(read, written), min(weights, written)
-    flops, moved = 0, written if of_node is Kind.TRANSPOSE else 0
+    flops = 0
+    moved = written if node_kind is Kind.TRANSPOSE else 0
     try:
         flops = 2 * _multiplications(node, sizes)
         if node.op == "Einsum":
             moved = _hidden_copies(node, sizes)
     except (NotConstant, UnknownRank, IndexError):
         pass
-    return Work(of_node, flops, read, weights, written, moved, int(operator(node).family is Family.SHUFFLE))
+    return Work(node_kind, flops, read, weights, written, moved, int(operator(node).family is Family.SHUFFLE))
 
 
 def _multiplications(node: Node, sizes: ExampleSizes) -> int:

@@ -14,7 +14,6 @@ from onnx import helper
 from onnxopt.commands.partition.plan import Cut
 from onnxopt.errors import InputError
 from onnxopt.graph import Model, Value, load, save
-from onnxopt.graph.excerpts import keep_between
 from onnxopt.runtime.isolation import Child
 from onnxopt.runtime.recording import replay
 from onnxopt.runtime.runner import Feed
@@ -80,5 +79,5 @@ def write(source: Path, cut: Cut, infos: Mapping[str, onnx.ValueInfoProto], dest
     defined = (*graph.inputs, *graph.initializers, *(value for node in graph.nodes for value in node.outputs))
     by_name = {value.name: value for value in defined}
     inputs = {by_name[name]: infos.get(name) for name in names(cut.inputs)}
-    keep_between(graph, inputs, {by_name[name]: infos[name] for name in names(cut.outputs)})
+    graph.keep_between(inputs, {by_name[name]: infos[name] for name in names(cut.outputs)})
     save(model, destination)

@@ -20,7 +20,6 @@ from onnx import TensorProto, helper
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.errors import InputError
 from onnxopt.graph import Value, label, load, save
-from onnxopt.graph.excerpts import keep_between
 from onnxopt.graph.types import FLOATS
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.runner import RunError
@@ -131,8 +130,7 @@ class Subgraphs:
         model = load(self._path)
         defined = (*model.graph.inputs, *(value for node in model.graph.nodes for value in node.outputs))
         copies = {value.name: value for value in defined}
-        keep_between(
-            model.graph,
+        model.graph.keep_between(
             {copies[value.name]: self._declaration(value) for value in inputs},
             {copies[value.name]: self._declaration(value) for value in outputs},
         )
