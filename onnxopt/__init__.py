@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from onnxopt.commands.bench import BenchResult as BenchResult
     from onnxopt.commands.bench import bench as bench
     from onnxopt.commands.build import build as build
-    from onnxopt.commands.check import check as check
     from onnxopt.commands.check.results import CheckResult as CheckResult
+    from onnxopt.commands.check.run import check as check
     from onnxopt.commands.compare import CompareResult as CompareResult
     from onnxopt.commands.compare import compare as compare
     from onnxopt.commands.doctor import DoctorResult as DoctorResult
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "onnxopt.ops.custom": ("shape_function", "TensorType"),
-    "onnxopt.commands.check": ("check", "CheckResult"),
+    "onnxopt.commands.check.run": ("check", "CheckResult"),
     "onnxopt.runtime.settings": ("EngineOptions",),
     "onnxopt.commands.bench": ("bench", "BenchResult"),
     "onnxopt.commands.build": ("build",),

@@ -41,14 +41,14 @@ def check(
     report: Path | None,
     **arguments: Any,
 ) -> int:
-    """Hold the configured models against their goldens, for CI.
+    """Compare the configured models with their goldens, for CI.
 
     Each model in onnxopt.toml, or in [tool.onnxopt] of pyproject.toml, is optimized afresh. Exits 1 when its outputs
     drift, its interface changes, it no longer builds, a figure gets worse or a budget is exceeded.
 
     Start with 'onnxopt check --update MODEL', which also saves any --target, --inputs, --shape and --dim.
     """
-    from onnxopt.commands.check import check
+    from onnxopt.commands.check.run import check
     from onnxopt.report import check as formats
     from onnxopt.report.markdown import write as as_markdown
 

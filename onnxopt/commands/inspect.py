@@ -12,9 +12,8 @@ from onnxopt.analysis.cost import Kind, work
 from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.groups import fusion_groups
 from onnxopt.analysis.shapes import Shapes, typed_with
-from onnxopt.analysis.summary import summarize
+from onnxopt.analysis.summary import declared_inputs, declared_outputs, dtype_name, summarize
 from onnxopt.analysis.views import views
-from onnxopt.commands.declarations import declared_inputs, declared_outputs, dtype_name
 from onnxopt.commands.diagnosis import legalize, with_remedies
 from onnxopt.data.axes import symbols_by_label
 from onnxopt.errors import BackendUnavailableError
@@ -33,7 +32,7 @@ from onnxopt.targets.tensorrt.runtime.edition import find_edition
 
 @dataclass(frozen=True)
 class ValueType:
-    """What shape inference proves of a node's result."""
+    """What shape inference knows of a node's result."""
 
     name: str
     op: str
@@ -184,10 +183,9 @@ def _is_rtx() -> bool:
 
 
 def _shape(value: Value) -> tuple[int | str, ...] | None:
-    shape = value.type.shape
-    return (
-        None if shape is None else tuple(d if isinstance(d, int) else str(d) if is_resolved(d) else "?" for d in shape)
-    )
+    if value.type.shape is None:
+        return None
+    return tuple(dim if isinstance(dim, int) else str(dim) if is_resolved(dim) else "?" for dim in value.type.shape)
 
 
 def _is_resolved(value: Value) -> bool:
@@ -220,22 +218,21 @@ def _shuffles(model: Model, sizes: ExampleSizes) -> dict[Node, Shuffle]:
         if node.op in SHUFFLE_OPS:
             source, shape = _shape(node.input(0)), _shape(node.output)
             size = sizes.bytes(node.output) if _is_resolved(node.output) else None
-            found[node] = Shuffle(
-                label(node), node.op, source, shape, size, None if None in (source, shape) else is_view
-            )
+            view = None if source is None or shape is None else is_view
+            found[node] = Shuffle(label(node), node.op, source, shape, size, view)
     return found
 
 
 def _condensed(reasons: Sequence[str]) -> str:
-    """Each reason once, and none that another one spells out."""
+    """Each reason once, and none that is the start of another."""
     return "; ".join(r for r in dict.fromkeys(reasons) if not any(o != r and o.startswith(r) for o in reasons))
 
 
 def _surroundings(shuffle: Node) -> str:
     """The reason for a shuffle that no pass has tried to move, such as one that the last stage wrote."""
+    if shuffle.output.type.data is not None:
+        return "it is part of the arithmetic on shapes"
     source = shuffle.input(0)
     before = source.producer.op if source.producer else "a weight" if source.const else "an input"
     readers = ("an output" if node is node.graph.sink else node.op for node in shuffle.output.consumers)
-    if shuffle.output.type.data is not None:
-        return "it is part of the arithmetic on shapes"
     return f"no pass has a cheaper form for it between {before} and {', '.join(dict.fromkeys(readers)) or 'nothing'}"

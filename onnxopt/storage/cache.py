@@ -43,7 +43,7 @@ def _digest(content: object) -> str:
 
 
 class Memo:
-    """A little JSON, kept under the digest of all that it depends on."""
+    """A small JSON entry, stored under a digest of everything that it depends on."""
 
     def __init__(self, folder: str, *depends_on: object) -> None:
         self._path = cache_folder(folder) / f"{_digest(depends_on)}.json"

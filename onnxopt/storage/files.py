@@ -28,7 +28,7 @@ def permissions(path: Path) -> int | None:
 
 @contextlib.contextmanager
 def new_file(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
-    """A stream that is on the disk and closed when the block ends. With a `mode`, it is never more open than that."""
+    """A new file, synced and closed when the block ends. With a `mode`, others never get more access than that."""
 
     def opener(name: str, flags: int) -> int:
         return os.open(name, flags, 0o666 if mode is None else mode | stat.S_IRUSR | stat.S_IWUSR)
@@ -41,7 +41,7 @@ def new_file(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def atomic_write(path: Path, check: Callable[[Path], object] | None = None) -> Iterator[BinaryIO]:
-    """A stream whose content replaces the file at `path` when the block ends well, and vanishes if it does not.
+    """A stream whose content replaces the file at `path` when the block ends, and is discarded if it raises.
 
     `check` sees the finished file under a temporary name, and can raise to keep it from replacing anything.
     """
@@ -78,7 +78,7 @@ def locked(lock: Path) -> Iterator[None]:
 
 
 def editing(path: Path) -> contextlib.AbstractContextManager[None]:
-    """A lock for a file in a user's repository, which leaves nothing there. It holds among one user's processes."""
+    """A lock for a file in a repository, shared by one user's processes. The lock file is in the temporary folder."""
     name = hashlib.sha256(os.fsencode(path.resolve()) + os.fsencode(os.path.expanduser("~"))).hexdigest()[:16]
     return locked(Path(tempfile.gettempdir(), f"onnxopt-{name}.lock"))
 

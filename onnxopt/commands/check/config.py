@@ -73,8 +73,9 @@ def with_model(config: Config, model: Path, options: Mapping[str, Any]) -> Confi
     table = {"path": relative_path(model, root), **options}
     if "inputs" in table:
         table["inputs"] = tuple(relative_path(path, root) for path in table["inputs"])
-    if any(_merge(entry.settings, table) == {**entry.settings, "path": table["path"]} for entry in of(config, model)):
-        return config
+    for entry in entries_of(config, model):
+        if _merge(entry.settings, table) == {**entry.settings, "path": table["path"]}:
+            return config
     extended = document.with_table("tool.onnxopt.model" if document.path.name == "pyproject.toml" else "model", table)
     try:
         extended.parse()
@@ -83,8 +84,7 @@ def with_model(config: Config, model: Path, options: Mapping[str, Any]) -> Confi
     return _resolve(extended)
 
 
-def of(config: Config, model: Path) -> list[Entry]:
-    """The entries for one file."""
+def entries_of(config: Config, model: Path) -> list[Entry]:
     return [entry for entry in config.entries if os.path.realpath(entry.path) == os.path.realpath(model)]
 
 
@@ -131,7 +131,7 @@ def _entries(top: Mapping[str, Any], root: Path) -> list[Entry]:
 
 
 def _models(table: Mapping[str, Any], root: Path) -> Iterator[tuple[str, Path]]:
-    """The files that a [[model]] stands for, by name. A path that matches nothing stays, to fail by itself."""
+    """The files that a [[model]] stands for, by name. A path that matches nothing is kept, and fails its check."""
     if "path" not in table:
         raise InputError('a [[model]] has no path. Add a line such as path = "models/*.onnx".')
     paths = [locate(root, table["path"])]

@@ -39,7 +39,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Structure:
-    """What a golden remembers of the optimized model."""
+    """What a golden stores about the optimized model."""
 
     inputs: Mapping[str, str]
     """Each input's declared type, in order."""
@@ -56,16 +56,17 @@ class Golden:
     structure: Structure
     cases: Sequence[Case]
     feeds: str = ""
-    """What the configuration asked of the inputs."""
+    """The configured sizes and a digest of the samples, to tell when those have changed."""
 
 
 def write(golden: Golden, path: Path) -> None:
     data = io.BytesIO()
     data.write(_MAGIC)
-    cases = [
-        {part: {name: _encode(value, data) for name, value in values.items()} for part, values in vars(case).items()}
-        for case in golden.cases
-    ]
+    cases = []
+    for case in golden.cases:
+        inputs = {name: _encode(value, data) for name, value in case.inputs.items()}
+        outputs = {name: _encode(value, data) for name, value in case.outputs.items()}
+        cases.append({"inputs": inputs, "outputs": outputs})
     checksum = _checksum(cases, data.getbuffer())
     document = {"format": FORMAT, **vars(golden.structure), "feeds": golden.feeds, "cases": cases, "sha256": checksum}
     try:
@@ -121,7 +122,7 @@ def _data_file(path: Path, checksum: str) -> Path:
 
 
 def _checksum(cases: object, data: bytes | memoryview) -> str:
-    """It covers the tensors and their descriptions. The figures are left open to review, merging and editing."""
+    """It covers the tensors and their descriptions, but not the figures, which people may merge and edit."""
     checksum = hashlib.sha256(json.dumps(cases).encode())
     checksum.update(data)
     return checksum.hexdigest()

@@ -16,6 +16,7 @@ from onnxopt import graph
 from onnxopt.analysis.cost.work import work
 from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.shapes import Shapes
+from onnxopt.analysis.summary import declared_inputs, declared_outputs
 from onnxopt.arguments import unknown_name
 from onnxopt.commands.check import golden as goldens
 from onnxopt.commands.check import structure
@@ -24,7 +25,6 @@ from onnxopt.commands.check.golden import Case, Golden, Structure
 from onnxopt.commands.check.results import Failure, ModelCheck, Timing
 from onnxopt.commands.check.staging import optimize_entry, session_of
 from onnxopt.commands.check.structure import UPDATE
-from onnxopt.commands.declarations import declared_inputs, declared_outputs
 from onnxopt.data import sizes_of
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.interface import precision_of

@@ -1,10 +1,10 @@
-"""Holding an optimized model's interface and figures against its golden and its budgets."""
+"""Comparing an optimized model's interface and figures with its golden and its budgets."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from onnxopt.commands.check.golden import Structure
 from onnxopt.commands.check.results import Failure, Figure, Timing
@@ -12,22 +12,9 @@ from onnxopt.runtime.timing import LEAST_EFFECT
 
 UPDATE = "'onnxopt check --update'"
 _MAX_OPERATORS = 8
-_QUANTIZED_SLACK = 0.05  # another processor's last bits may tip the choice of a site's form
-
-
-class _Kind(NamedTuple):
-    more_is_better: bool = False
-    from_tensorrt: bool = False
-
-
-_FIGURES = {
-    "nodes": _Kind(),
-    "shuffles": _Kind(),
-    "shuffled-bytes": _Kind(),
-    "weight-bytes": _Kind(),
-    "kernels": _Kind(from_tensorrt=True),
-    "fused-attention": _Kind(more_is_better=True, from_tensorrt=True),
-}
+_QUANTIZED_SLACK = 0.05  # rounding on another processor may change how a layer is quantized
+_ENGINE_FIGURES = ("kernels", "fused-attention")
+_FIGURES = ("nodes", "shuffles", "shuffled-bytes", "weight-bytes", *_ENGINE_FIGURES)
 
 
 def interface_changes(golden: Structure, now: Structure) -> Iterator[Failure]:
@@ -41,22 +28,25 @@ def interface_changes(golden: Structure, now: Structure) -> Iterator[Failure]:
 
 
 def figures(golden: Structure, now: Structure) -> list[Figure]:
-    found, slack = [], _QUANTIZED_SLACK if "weight-bytes" in now.figures else 0  # only a quantized model has that
-    for name, kind in _FIGURES.items():
+    is_quantized = "weight-bytes" in now.figures
+    slack = _QUANTIZED_SLACK if is_quantized else 0
+    found = []
+    for name in _FIGURES:
         old, new = golden.figures.get(name), now.figures.get(name)
         if old is None and new is None:
             continue
-        if old is None or new is None or (kind.from_tensorrt and golden.tensorrt != now.tensorrt):
+        more_is_better = name == "fused-attention"
+        if old is None or new is None or (name in _ENGINE_FIGURES and golden.tensorrt != now.tensorrt):
             found.append(Figure(name, old, new, "not comparable"))
+        elif abs(new - old) <= (0 if more_is_better else slack * old):
+            found.append(Figure(name, old, new, "same"))
         else:
-            better = (new > old) == kind.more_is_better
-            same = abs(new - old) <= (0 if kind.more_is_better else slack * old)
-            found.append(Figure(name, old, new, "same" if same else "better" if better else "worse"))
+            found.append(Figure(name, old, new, "better" if (new > old) == more_is_better else "worse"))
     return found
 
 
 def with_engine_of(old: Structure, new: Structure) -> Structure:
-    kept = {name: value for name, value in old.figures.items() if name in _FIGURES and _FIGURES[name].from_tensorrt}
+    kept = {name: value for name, value in old.figures.items() if name in _ENGINE_FIGURES}
     return replace(new, figures={**new.figures, **kept}, tensorrt=old.tensorrt, builds=old.builds)
 
 
@@ -106,4 +96,6 @@ def _operator_changes(golden: Structure, now: Structure) -> str:
     steps = {op: now.operators.get(op, 0) - golden.operators.get(op, 0) for op in {**golden.operators, **now.operators}}
     largest = sorted(filter(steps.__getitem__, steps), key=lambda op: (-abs(steps[op]), op))
     listed = [f"{op} {steps[op]:+,}" for op in largest[:_MAX_OPERATORS]]
-    return ", ".join(listed + ["..."] * (len(largest) > _MAX_OPERATORS)) or "the same operators"
+    if len(largest) > _MAX_OPERATORS:
+        listed.append("...")
+    return ", ".join(listed) or "the same operators"

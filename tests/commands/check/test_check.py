@@ -47,12 +47,12 @@ def no_processes(monkeypatch):
         def call(self, function, *arguments, progress):
             return function(*arguments)
 
-    monkeypatch.setattr("onnxopt.commands.check.Child", Inline)
+    monkeypatch.setattr("onnxopt.commands.check.run.Child", Inline)
 
 
 @pytest.fixture
 def processes(no_processes, monkeypatch):
-    monkeypatch.setattr("onnxopt.commands.check.Child", Child)
+    monkeypatch.setattr("onnxopt.commands.check.run.Child", Child)
 
 
 @pytest.fixture
@@ -147,7 +147,10 @@ def test_lost_fused_attention_and_a_lost_build_fail_but_another_tensorrt_is_not_
 
 
 def test_an_update_without_a_builder_keeps_tensorrt_s_figures(monkeypatch):
-    monkeypatch.setattr("onnxopt.commands.check.model._build", lambda *_: None)
+    def not_installed():
+        raise onnxopt.BackendUnavailableError("TensorRT is not installed.")
+
+    monkeypatch.setattr("onnxopt.commands.check.model.find_edition", not_installed)
     Path("onnxopt.toml").write_text(CONFIG.replace("false", "true"))
     golden = json.loads(GOLDEN.read_text()) | {"tensorrt": "TensorRT 10.1", "builds": True}
     golden["figures"]["kernels"] = 1
@@ -189,8 +192,7 @@ def test_a_latency_budget_fails_only_when_the_whole_interval_is_above_it():
     assert [fails(1.5, 0.99, 2.0), fails(1.005, 1.002, 1.008), fails(1.1, 1.05, 1.2)] == [False, False, True]
 
 
-def test_budgets_hold_against_an_update_and_latency_has_its_interval(monkeypatch):
-    monkeypatch.setattr("onnxopt.commands.check.model._TIMING_SECONDS", 0)
+def test_budgets_hold_against_an_update_and_latency_has_its_interval():
     write("net.onnx", LONGER)
     configure("budget = { shuffles = 1, nodes = 4, latency-ratio = 0.001 }")
     model = checked(update=True)
@@ -201,7 +203,6 @@ def test_budgets_hold_against_an_update_and_latency_has_its_interval(monkeypatch
 
 def test_update_starts_a_project_in_one_command(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("onnxopt.commands.check.config._NEW_FILE", "[defaults]\ntensorrt = false\n")
     Path("mes modèles").mkdir()
     model = write(Path("mes modèles/réseau 1.onnx"))
     random = write("random.onnx", "g (float[n, 3] x) => (float[n, 3] y) { y = RandomNormalLike (x) }")
@@ -210,7 +211,7 @@ def test_update_starts_a_project_in_one_command(tmp_path, monkeypatch):
     result = cli("check", "--update", model, random, "--inputs", "feed.npz")
     assert result.exit_code == 1 and "'y' changes from run to run" in result.stdout
     added = '[[model]]\npath = "mes modèles/réseau 1.onnx"\ninputs = ["feed.npz"]\n'
-    assert Path("onnxopt.toml").read_text("utf-8").endswith(f"false\n\n{added}")
+    assert Path("onnxopt.toml").read_text("utf-8").endswith(f'goldens = "goldens"\n\n{added}')
     assert checked().passed
     np.savez("feed.npz", x=normal(4, 3) + 1)
     assert "other inputs" in dict(failures())["golden"]
