@@ -12,7 +12,7 @@ ifdef HAS_RTX
 EXTRAS := dev,rtx
 endif
 
-.PHONY: demo test floors conformance fuzz fuzz-tensorrt help lint check clean
+.PHONY: demo quick test floors conformance fuzz fuzz-tensorrt help lint check clean
 
 demo: .venv/ready
 	mkdir -p build
@@ -21,6 +21,11 @@ ifdef HAS_RTX
 	$(BIN)/onnxopt build build/demo.onnx -o build/demo.engine $(SIZES)
 endif
 	$(BIN)/onnxopt bench $(MODEL) build/demo.onnx $(SIZES)
+
+# The graph, the algebras and the shared passes, in under a minute on two cores.
+QUICK := $(addprefix tests/,graph layout sizing symbolic ops passes analysis report/test_text.py)
+quick: .venv/ready
+	$(BIN)/pytest -q -n auto --maxprocesses 8 $(QUICK) --ignore tests/ops/definitions/test_attention.py
 
 test: .venv/ready
 	$(BIN)/pytest -q -n auto --maxprocesses 8
