@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from onnxopt.commands.compare.excerpt import FILES
 from onnxopt.report import precision, verification
 from onnxopt.report.blocks import Block, Item, Report, Section
 from onnxopt.report.text import plural
 
 if TYPE_CHECKING:
     from onnxopt.commands.compare import CompareResult
-    from onnxopt.commands.compare.search import Parting, Place
+    from onnxopt.commands.compare.search import Divergence, Place
 
 
 def report(result: CompareResult, verbose: bool = False) -> Report:
@@ -29,12 +30,12 @@ def report(result: CompareResult, verbose: bool = False) -> Report:
     return Report("compare", title, sections, summary)
 
 
-def _divergence(result: CompareResult, divergence: Parting) -> list[Block]:
+def _divergence(result: CompareResult, divergence: Divergence) -> list[Block]:
     places = [f"{_place(divergence.first)} in {result.first}", f"{_place(divergence.second)} in {result.second}"]
     where = Item("They first diverge at", places)
     if not (excerpt := divergence.excerpt):
         return [where, "Use --save FOLDER to keep the smallest subgraphs that differ."]
-    first, second, inputs = (excerpt.folder / name for name in ("first.onnx", "second.onnx", "inputs.npz"))
+    first, second, inputs = (excerpt.folder / name for name in FILES)
     sizes = f"{excerpt.first_nodes} and {plural(excerpt.second_nodes, 'node')}"
     saved = f"Saved subgraphs of {sizes}, in whose result {excerpt.difference.problem}. To see that again:"
     return [where, Item(saved, [f'onnxopt compare "{first}" "{second}" --inputs "{inputs}"'])]

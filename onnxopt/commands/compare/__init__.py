@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnxopt.commands.compare.search import Parting, Search, Side
+from onnxopt.commands.compare.search import Divergence, Search, Side
 from onnxopt.data import InputSpec
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.interface import input_specs, precision_of
@@ -37,7 +37,7 @@ class CompareResult:
     feeds: int
     problem: str | None = None
     """Why the second model cannot run on inputs that the first accepts."""
-    parting: Parting | None = None
+    parting: Divergence | None = None
     warnings: Sequence[str] = ()
     branches_not_run: Sequence[str] = ()
     """Those that no feed took, of which the verdict says nothing."""
@@ -155,18 +155,16 @@ class _Comparison:
 
     def _parting(
         self, cases: Sequence[Case], by_case: Sequence[Sequence[Difference]], save: Path | None
-    ) -> Parting | None:
+    ) -> Divergence | None:
         """Where the models part on the first feed on which they differ."""
         session = self._session
         for case, differences in zip(cases, by_case, strict=True):
             if failing := [d.output for d in differences if not d.agrees and d.output in self._outputs]:
                 first = Side(session.file, case.feed, failing)
                 second = Side(self._file, _renamed(case.feed, self._inputs), [self._outputs[name] for name in failing])
-                search = Search(
-                    first, second, self._inputs, self._tolerance, session.feeding.libraries, session.child,
-                    session.new_folder(), session.progress,
-                )  # fmt: skip
-                return search.locate(save, session.warnings)
+                libraries = session.feeding.libraries
+                search = Search(first, second, self._inputs, self._tolerance, libraries, session.new_folder())
+                return search.locate(session.child, session.progress, save, session.warnings)
         return None
 
 

@@ -1,10 +1,10 @@
-"""The parts of two models around the place where they part, given one interface: the first model's."""
+"""The subgraphs of two models around their first divergence, both with the first model's names and layouts at the ends."""
 
 from __future__ import annotations
 
-import io
+import shutil
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxopt.commands.compare.parting import Trace, rounding
+from onnxopt.commands.compare.divergence import Trace, rounding
 from onnxopt.commands.compare.sketch import best_order, nearest
 from onnxopt.errors import InputError
 from onnxopt.graph import Builder, Graph, Model, Node, Value, save
@@ -20,6 +20,7 @@ from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.storage.files import atomic_write
 
 RESULT = "result"
+FILES = ("first.onnx", "second.onnx", "inputs.npz")
 _ROUNDINGS = 100  # values this many roundings apart still count as the same, so one can be fed in for the other
 _RELATED = 0.25  # unrelated values are about twice as far apart
 
@@ -32,7 +33,7 @@ class Link(NamedTuple):
     shape: tuple[int, ...] | None = None
 
 
-class Bounds:
+class Ends:
     """Where the excerpts may begin and end. `values` are those of the first model's run."""
 
     def __init__(self, first: Trace, second: Trace, culprits: tuple[Value, Value], values: Feed) -> None:
@@ -54,8 +55,8 @@ class Bounds:
                     links[name] = link
         return {name: Link(name) for name in shared}, links
 
-    def ends(self) -> Iterator[tuple[Link, str]]:
-        """Pairs of values from the culprits on, at growing distances from them."""
+    def stops(self) -> Iterator[tuple[Link, str]]:
+        """Matching pairs of values from the culprits on: the first, the second, the fourth, the eighth and so on."""
         ours, theirs = (
             {name: trace.sketches[name] for name in later if name in trace.sketches}
             for trace, later in zip((self._first, self._second), self._later, strict=True)
@@ -85,7 +86,7 @@ def _downstream(graph: Graph, start: Value) -> dict[str, None]:
 
 
 def cut(model: Model, starts: Mapping[str, Link], end: str, like: Link, values: Feed) -> dict[str, Any]:
-    """Keep what computes `end` from the nearest `starts`, laid out `like` the first model's. Returns its feed."""
+    """Keep what computes `end` from the nearest `starts`, laid out `like` the first model's. Returns its inputs."""
     graph, build = model.graph, Builder(model.graph, model.opset)
     defined = (*graph.inputs, *graph.outputs, *(value for node in graph.nodes for value in node.outputs))
     last = next(value for value in defined if value.name == end)
@@ -128,16 +129,22 @@ def new_input(name: str, array: Any) -> Value:
 
 
 def write(folder: Path, first: Model, second: Model, feed: Feed) -> None:
-    targets = [folder / "first.onnx", folder / "second.onnx"]
-    if any(model.path and model.path.resolve() == target.resolve() for model in (first, second) for target in targets):
+    save(first, folder / FILES[0], external_data=False)
+    save(second, folder / FILES[1], external_data=False)
+    with zipfile.ZipFile(folder / FILES[2], "w") as archive:
+        for name, array in feed.items():  # np.savez would take some names for its own keywords
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as stream:
+                np.save(stream, array.astype(str) if array.dtype == object else array)
+
+
+def publish(source: Path, folder: Path, compared: Sequence[Path]) -> None:
+    """Copy what `write` wrote to the user's folder."""
+    if {path.resolve() for path in compared} & {(folder / name).resolve() for name in FILES}:
         raise InputError(f"Saving in {folder} would overwrite a model that is being compared. Choose another folder.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make {folder}: {error.strerror}. Choose another place.") from error
-    with atomic_write(folder / "inputs.npz") as stream, zipfile.ZipFile(stream, "w") as archive:
-        for name, array in feed.items():  # np.savez would take some names for its own keywords
-            np.save(buffer := io.BytesIO(), array.astype(str) if array.dtype == object else array)
-            archive.writestr(f"{name}.npy", buffer.getvalue())
-    save(first, targets[0], external_data=False)
-    save(second, targets[1], external_data=False)
+    for name in FILES:
+        with open(source / name, "rb") as original, atomic_write(folder / name) as copy:
+            shutil.copyfileobj(original, copy)

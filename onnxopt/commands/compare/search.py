@@ -1,4 +1,4 @@
-"""Running two models that differ with every value exposed, and then the parts that show the difference."""
+"""Runs two models that differ with every value exposed, to find their first divergence and a subgraph that shows it."""
 
 from __future__ import annotations
 
@@ -6,20 +6,19 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import onnx
 
-from onnxopt.commands.compare import excerpt, parting
+from onnxopt.commands.compare import divergence, excerpt
+from onnxopt.commands.compare.divergence import Trace
 from onnxopt.commands.compare.excerpt import Link
-from onnxopt.commands.compare.parting import Trace
-from onnxopt.commands.compare.sketch import Sketch, sketch
+from onnxopt.commands.compare.sketch import sketch
 from onnxopt.graph import Model, Value, load, save
 from onnxopt.runtime.comparison import Difference, Tolerance, compare
-from onnxopt.runtime.isolation import Child, Progress
+from onnxopt.runtime.isolation import Child, Progress, notify
 from onnxopt.runtime.ort import OrtRunner
-from onnxopt.runtime.recording import replay
-from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.runner import Feed, Outputs, RunError
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Excerpt:
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """The first value in each model that the other fails to reproduce."""
 
     first: Place
@@ -61,72 +60,80 @@ class Search:
     input_names: Mapping[str, str]
     tolerance: Tolerance
     libs: Sequence[Path]
-    child: Child
     scratch: Path
-    progress: Progress | None
 
-    def locate(self, folder: Path | None, warnings: list[str]) -> Parting | None:
-        """Find the parting, and save an excerpt if there is a folder for it."""
+    def locate(
+        self, child: Child, progress: Progress | None, folder: Path | None, warnings: list[str]
+    ) -> Divergence | None:
+        """Find the first divergence, and save an excerpt if there is a folder for it."""
         try:
-            a, b = self._trace(self.first, "first"), self._trace(self.second, "second")
-            if not (culprits := parting.find(a, b)):
-                raise RunError("no node stands out. It may be rounding that builds up, or a constant output.")
+            found, problem = child.call(self._locate_in_child, folder, progress=progress)
         except RunError as error:
-            warnings.append(f"Cannot tell where the models part: {error}")
+            warnings.append(f"Cannot tell where the models diverge: {error}")
             return None
-        saved = None
-        try:
-            saved = self._excerpt(a, b, culprits, folder) if folder else None
-        except RunError as error:
-            warnings.append(f"No subgraph was saved: {error}")
-        return Parting(_place(culprits[0]), _place(culprits[1]), saved)
+        if problem:
+            warnings.append(f"No subgraph was saved: {problem}")
+        if found.excerpt:
+            excerpt.publish(self.scratch, found.excerpt.folder, [self.first.path, self.second.path])
+        return found
 
-    def _trace(self, side: Side, title: str) -> Trace:
-        if self.progress:
-            self.progress(f"Tracing the {title} model")
-        model, exposed = load(side.path), self.scratch / f"{title}.traced.onnx"
+    def _locate_in_child(self, folder: Path | None) -> tuple[Divergence, str | None]:
+        """All of it runs in the child, because a model's activations are too large to send to the parent."""
+        second = self._trace(self.second, "second")[0]
+        first, values = self._trace(self.first, "first")
+        if not (culprits := divergence.find(first, second)):
+            raise RunError("no node stands out. It may be rounding that builds up, or a constant output.")
+        places = _place(culprits[0]), _place(culprits[1])
+        if folder is None:
+            return Divergence(*places), None
+        try:
+            ends = excerpt.Ends(first, second, culprits, values)
+            return Divergence(*places, self._excerpt(ends, values, folder)), None
+        except RunError as error:
+            return Divergence(*places), str(error)
+
+    def _trace(self, side: Side, title: str) -> tuple[Trace, Feed]:
+        """A model's trace, and all the values of its run."""
+        notify(f"Tracing the {title} model")
+        model = load(side.path)
         graph = model.graph
         outputs = dict(zip((info.name for info in graph.output_infos), graph.outputs, strict=True))
-        values = parting.activations(graph)
-        graph.set_outputs(values, [onnx.ValueInfoProto(name=value.name) for value in values])
-        save(model, exposed)
-        sketches = self.child.call(_sketch_outputs, exposed, side.feed, self.libs)
-        return Trace(graph, sketches, [outputs[name] for name in side.failing])
+        activations = divergence.activations(graph)
+        graph.set_outputs(activations, [onnx.ValueInfoProto(name=value.name) for value in activations])
+        values = self._run(model, side.feed)
+        sketches = {name: found for name, value in values.items() if (found := sketch(value))}
+        return Trace(graph, sketches, [outputs[name] for name in side.failing]), {**values, **side.feed}
 
-    def _excerpt(self, a: Trace, b: Trace, culprits: tuple[Value, Value], folder: Path) -> Excerpt:
-        """The shortest that differs by more than the tolerance when it is run alone."""
-        [traced] = self.child.call(replay, self.scratch / "first.traced.onnx", [self.first.feed], False, self.libs)
-        values = {**traced, **self.first.feed}
-        bounds = excerpt.Bounds(a, b, culprits, values)
-        ours, theirs = bounds.starts()
+    def _excerpt(self, ends: excerpt.Ends, values: Feed, folder: Path) -> Excerpt:
+        """The shortest that differs by more than the tolerance when it is run alone. It is left in `scratch`."""
+        ours, theirs = ends.starts()
         ours |= {name: Link(name) for name in self.first.feed}
         theirs |= {other: Link(name) for name, other in self.input_names.items() if name in self.first.feed}
         last_resort = Link(self.first.failing[0]), self.second.failing[0]
-        for end, other_end in itertools.chain(bounds.ends(), [last_resort]):
+        for end, other_end in itertools.chain(ends.stops(), [last_resort]):
+            notify(f"Trying the subgraphs that end at {end.name}")
             first, second = load(self.first.path), load(self.second.path)
             feed = excerpt.cut(first, ours, end.name, Link(end.name), values)
             more = excerpt.cut(second, theirs, other_end, end, values)
             first.graph.inputs += [excerpt.new_input(name, array) for name, array in more.items() if name not in feed]
             feed |= more
-            difference = compare(excerpt.RESULT, self._run(first, feed), self._run(second, feed), self.tolerance)
+            results = []
+            for part in (first, second):
+                own = {name: feed[name] for value in part.graph.inputs if (name := value.name or "") in feed}
+                [result] = self._run(part, own).values()
+                part.graph.output_infos = [excerpt.declaration(excerpt.RESULT, result)]
+                results.append(result)
+            difference = compare(excerpt.RESULT, results[0], results[1], self.tolerance)
             if not difference.agrees:
-                excerpt.write(folder, first, second, feed)
+                excerpt.write(self.scratch, first, second, feed)
                 return Excerpt(folder, len(first.graph.nodes), len(second.graph.nodes), difference)
         raise RunError("none differs when it is run alone.")
 
-    def _run(self, part: Model, feed: Feed) -> Any:
-        """An excerpt's result, whose type it declares from then on."""
-        save(part, path := self.scratch / "excerpt.onnx")
-        own = {name: feed[name] for value in part.graph.inputs if (name := value.name or "") in feed}
-        [outputs] = self.child.call(replay, path, [own], False, self.libs)
-        [result] = outputs.values()
-        part.graph.output_infos = [excerpt.declaration(excerpt.RESULT, result)]
-        return result
-
-
-def _sketch_outputs(path: Path, feed: Feed, libs: Sequence[Path]) -> dict[str, Sketch]:
-    with OrtRunner(path, optimize=False, custom_op_libs=libs) as runner:
-        return {name: found for name, value in runner.run(feed).items() if (found := sketch(value))}
+    def _run(self, model: Model, feed: Feed) -> Outputs:
+        path = self.scratch / "run.onnx"
+        save(model, path)
+        with OrtRunner(path, optimize=False, custom_op_libs=self.libs) as runner:
+            return runner.run(feed)
 
 
 def _place(value: Value) -> Place:

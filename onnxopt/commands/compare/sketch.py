@@ -28,7 +28,7 @@ class Sketch(NamedTuple):
     quantiles: Array
     """The means of equal runs of the sorted elements, which no change of layout affects."""
     samples: Array
-    """The elements at fixed places, which any transposition does."""
+    """The elements at fixed places, which a transposition changes."""
 
     @property
     def rounding(self) -> float:

@@ -1,7 +1,9 @@
-"""Where two models part, judged from the sketches of all their values.
+"""Finds the first divergence of two models from the sketches of all their values.
 
-A value with no counterpart proves nothing, since the other model may have fused it away. So each value's distance is
-lowered to that of the values computed from it, and the models part at the node where this distance leaps.
+A value's distance is how much it differs from the most similar value in the other model. A large distance alone proves
+nothing, since the other model may have fused the value away. Take y = Relu(x @ W + b) against one Gemm and a Relu:
+x @ W has no counterpart, but the sum after it has. So each value's distance is lowered to that of the values that are
+computed from it. The models diverge at the first node where this distance jumps. Its result is called the culprit.
 """
 
 from __future__ import annotations
@@ -14,9 +16,9 @@ import numpy as np
 from onnxopt.commands.compare.sketch import NO_MATCH, Match, Sketch, nearest
 from onnxopt.graph import Graph, Node, Value
 
-_LEAP = 10
-_NOT_ROUNDING = 300  # roundings; an honest rewrite of a real model seldom strays a third as far
-_TWIN = 30  # a value this much further from its nearest than what follows it has no counterpart
+_JUMP = 10  # the factor by which a distance must grow at one node
+_NOT_ROUNDING = 300  # in rounding errors; a correct rewrite of a real model is seldom a third as far off
+_COUNTERPART = 30  # a match counts as a counterpart up to this multiple of the lowered distance
 _READS_A_PART = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "Split"})
 _READS_NO_ELEMENT = frozenset({"Shape", "Size"})
 
@@ -56,27 +58,29 @@ def rounding(*traces: Trace) -> float:
 
 
 class _Evidence:
-    """How one model's values stand to the other's."""
+    """The distances of one model's values from the other's."""
 
     def __init__(self, trace: Trace, other: Trace, ordered: bool) -> None:
         self._nodes, self._noise = trace.graph.sorted(), rounding(trace, other)
         self._matches = nearest(trace.sketches, other.sketches, ordered=ordered)
         for ours, theirs in zip(trace.failing, other.failing, strict=True):  # an output has only one counterpart
             self._matches |= nearest(_only(ours, trace), _only(theirs, other), ordered=ordered)
-        self._distances = _lasting_distances(self._nodes, trace, self._matches)
+        self._distances = _lowered_distances(self._nodes, trace, self._matches)
         self._by_name = {value.name: value for value in self._distances}
 
     def culprit(self, other: _Evidence) -> tuple[Value | None, Value | None]:
-        """The first value at which the distance leaps, and what stands for it in the other model, if anything does.
+        """The first value at which the distance jumps, and its counterpart in the other model, if it has one.
 
-        A branch that was merely rewritten leaps too if it joins a faulty one, so a value with a twin goes first.
+        A correct branch jumps too where it joins a faulty one, so a value with a counterpart is preferred.
         """
         suspects = self._suspects()
         for value in suspects:
             match = self._match(value)
-            twin = other._by_name.get(match.name)
-            if twin and match.distance <= _TWIN * min(self._distances[value], other._distances[twin]):
-                return value, twin
+            counterpart = other._by_name.get(match.name)
+            if counterpart and match.distance <= _COUNTERPART * min(
+                self._distances[value], other._distances[counterpart]
+            ):
+                return value, counterpart
         return next(iter(suspects), None), None
 
     def _match(self, value: Value) -> Match:
@@ -88,7 +92,7 @@ class _Evidence:
         for node in self._nodes:
             before = max([self._noise, *(distances.get(value, 0) for value in node.operands())])
             leaps |= {v: distances[v] / before for v in node.outputs if distances.get(v, 0) > 2 * before}
-        sure = {v for v in leaps if leaps[v] >= _LEAP and self._match(v).distance >= _NOT_ROUNDING * self._noise}
+        sure = {v for v in leaps if leaps[v] >= _JUMP and self._match(v).distance >= _NOT_ROUNDING * self._noise}
         largest = max(leaps.values(), default=0)
         marked, tainted, suspects = sure or {v for v in leaps if leaps[v] >= largest / 3}, set[Value](), []
         for node in self._nodes:
@@ -106,21 +110,21 @@ def _only(value: Value, trace: Trace) -> dict[str, Sketch]:
 
 
 def _culprits(first: Trace, second: Trace, *, ordered: bool) -> tuple[Value, Value] | None:
-    """Where one model has fused the nodes at fault, its value says which of the other's is to blame."""
+    """If only one culprit has a counterpart, that counterpart is the other model's culprit."""
     a, b = _Evidence(first, second, ordered), _Evidence(second, first, ordered)
-    (ours, our_twin), (theirs, their_twin) = a.culprit(b), b.culprit(a)
-    if our_twin and not their_twin:
-        theirs = our_twin
-    elif their_twin and not our_twin:
-        ours = their_twin
+    (ours, our_counterpart), (theirs, their_counterpart) = a.culprit(b), b.culprit(a)
+    if our_counterpart and not their_counterpart:
+        theirs = our_counterpart
+    elif their_counterpart and not our_counterpart:
+        ours = their_counterpart
     return (ours, theirs) if ours and theirs else None
 
 
-def _lasting_distances(nodes: Sequence[Node], trace: Trace, matches: Mapping[str, Match]) -> dict[Value, float]:
-    """For each activation that leads to a failing output, how far it is from the other model, by the best evidence.
+def _lowered_distances(nodes: Sequence[Node], trace: Trace, matches: Mapping[str, Match]) -> dict[Value, float]:
+    """For each activation that leads to a failing output, its distance, lowered to that of its readers.
 
-    One reader that takes in the whole value and still agrees clears it. Readers that take a part of it, or reduce it to
-    integers, clear it only together.
+    One reader of the whole value is enough to lower it. Of readers that take a part of it, or reduce it to integers,
+    the largest distance counts.
     """
     live, failing = set(activations(trace.graph)), set(trace.failing)
     whole: dict[Value, float] = {}
