@@ -98,7 +98,9 @@ class Node:
     its preferred position in the saved file.
     """
 
-    __slots__ = ("attrs", "graph", "inputs", "name", "op", "origin", "outputs", "place", "serial", "subgraphs")
+    __slots__ = (
+        "alive", "attrs", "graph", "inputs", "name", "op", "origin", "output", "outputs", "place", "serial", "subgraphs"
+    )  # fmt: skip
 
     def __init__(
         self, graph: Graph, op: str, inputs: Iterable[Value], outputs: Sequence[Value], attrs: Mapping[str, Any]
@@ -107,7 +109,10 @@ class Node:
         self.op = op
         self.inputs = list(inputs)
         self.outputs = outputs
+        self.output = outputs[0] if outputs else ABSENT
         self.attrs = attrs
+        self.alive = False
+        """Whether it is among its graph's nodes."""
         self.name = ""
         self.origin: onnx.NodeProto | None = None
         self.serial = self.place = next(_serials)
@@ -121,14 +126,6 @@ class Node:
             subgraph.owner = self
         for value in outputs:
             value.producer = self
-
-    @property
-    def output(self) -> Value:
-        return self.outputs[0]
-
-    @property
-    def alive(self) -> bool:
-        return self in self.graph.nodes
 
     @property
     def ports(self) -> int:
@@ -190,6 +187,7 @@ class Journal:
 
 def _link(node: Node) -> None:
     node.graph.nodes[node] = None
+    node.alive = True
     for slot, value in enumerate(node.inputs):
         if value is not ABSENT:
             value.uses[node, slot] = None
@@ -197,6 +195,7 @@ def _link(node: Node) -> None:
 
 def _unlink(node: Node) -> None:
     del node.graph.nodes[node]
+    node.alive = False
     for slot, value in enumerate(node.inputs):
         value.uses.pop((node, slot), None)
 

@@ -129,6 +129,7 @@ def _add_result(node: Node, dtype: int, slot: int) -> Value:
     result = Value()
     result.producer, result.type = node, Type(dtype)
     node.outputs = [*node.outputs[:slot], result, *node.outputs[slot:]]
+    node.output = node.outputs[0]
     return result
 
 

@@ -58,7 +58,7 @@ class Work(NamedTuple):
 
 
 def kind(node: Node) -> Kind:
-    if node.outputs and node.output.type.data is not None:
+    if node.output.type.data is not None:
         return Kind.SHAPE
     return _KINDS.get(node.op) or _FAMILIES[operator(node).family]
 
