@@ -143,9 +143,8 @@ def scan_types(node: Node, enter: Enter) -> list[Type]:
         return []
     carried = len(node.inputs) - attrs["num_scan_inputs"]
     slices, lengths = [], []
-    for value, given in zip(
-        node.inputs[carried:], attrs.get("scan_input_axes") or [0] * len(node.inputs), strict=False
-    ):
+    input_axes = attrs.get("scan_input_axes") or [0] * len(node.inputs)
+    for value, given in zip(node.inputs[carried:], input_axes, strict=False):
         if (shape := value.type.shape) is not None:
             (axis,) = normalized([given], len(shape))
             lengths.append(shape[axis])

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
+from onnxopt.analysis import walks
 from onnxopt.graph import Graph, Node, Value
 from onnxopt.symbolic import Dim
 
@@ -47,9 +48,7 @@ class Induction(NamedTuple):
 
 
 def past_identities(value: Value) -> Value:
-    while identity := value.made_by("Identity"):
-        value = identity.inputs[0]
-    return value
+    return walks.source(value, "Identity")
 
 
 def number_in(value: Value) -> Dim | None:

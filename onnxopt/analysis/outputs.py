@@ -91,9 +91,8 @@ def _passed_on(node: Node, slot: int, known: dict[Value, OutputFacts]) -> Output
     sources = [(value, known[value]) for value in _data(node, slot) if known.get(value, _UNKNOWN) != _UNKNOWN]
     sources.sort(key=lambda source: source[1].channel_axis is None or source[1].has_one_channel)
     source, facts = sources[0] if sources else (result, _UNKNOWN)
-    keeps_values = node.op in _KEEPS_LOGITS or (
-        operator(node).linearity > Linearity.NONE and node.op not in _RECTIFIERS
-    )
+    is_linear = operator(node).linearity > Linearity.NONE and node.op not in _RECTIFIERS
+    keeps_values = is_linear or node.op in _KEEPS_LOGITS
     is_gated_or_normalized = node.op in ("Mul", "Div") and len(sources) > 1
     has_probabilities = keeps_values and any(each.has_probabilities for _, each in sources)
     keeps_logits = keeps_values and not has_probabilities and not is_gated_or_normalized

@@ -55,6 +55,13 @@ class Scaling(NamedTuple):
         return 1 / number if number else math.inf
 
 
+def is_plain_product(node: Node) -> bool:
+    """Whether a node is a MatMul, or a Gemm that neither scales nor transposes its first operand."""
+    if node.op not in ("MatMul", "Gemm") or node.attrs.get("transA") or node.attrs.get("alpha", 1) != 1:
+        return False
+    return not node.input(2) or node.attrs.get("beta", 1) == 1
+
+
 def keeps_rows(node: Node) -> bool:
     """Whether each row of the result, along its last axis, is a row of the first operand."""
     x = node.inputs[0]

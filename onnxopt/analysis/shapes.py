@@ -25,8 +25,6 @@ from onnxopt.ops.shapes import constant_type, precision
 from onnxopt.symbolic import Atom, Dim, Expr, is_resolved, substitute, symbol, symbols
 from onnxopt.symbolic.polynomial import from_atom
 
-__all__ = ["Shapes", "cannot_run", "constant_type", "merge", "typed_with"]
-
 _UNTYPED = Type()
 _PROOF_ROUNDS = 3  # each may make plain what the last could not see
 
@@ -140,7 +138,9 @@ class Shapes:
 
     def refine(self, value: Value, known: Type) -> bool:
         """Add to what is known of a value. Says whether that is news."""
-        if (known := known if value.type == _UNTYPED else merge(value.type, known)) == value.type:
+        if value.type != _UNTYPED:
+            known = merge(value.type, known)
+        if known == value.type:
             return False
         self._set(value, known)
         return True

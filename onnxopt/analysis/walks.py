@@ -1,4 +1,4 @@
-"""Breadth-first search over nodes or values. It is lazy, so a caller bounds the work by taking only what it needs."""
+"""Searches over nodes or values. The breadth-first ones are lazy, so a caller bounds the work by what it takes."""
 
 from __future__ import annotations
 
@@ -50,3 +50,19 @@ def adjacent(values: Iterable[Value]) -> list[Node | None]:
             for reader, _ in value.uses:
                 found.append(reader)
     return found
+
+
+def source(value: Value, *ops: str) -> Value:
+    """The value before any chain of these operators, by their first inputs."""
+    while node := value.made_by(*ops):
+        value = node.inputs[0]
+    return value
+
+
+def private_path(value: Value, accepts: Callable[[Node], object], longest: int) -> tuple[Value, list[Node]]:
+    """The start and the nodes of the chain that leads to a value, as far as each is accepted and has one reader."""
+    path: list[Node] = []
+    while len(path) < longest and len(value.uses) == 1 and (node := value.producer) and accepts(node):
+        path.insert(0, node)
+        value = node.inputs[0]
+    return value, path

@@ -133,8 +133,7 @@ def _uniform(node: Node, values: list[Value], seed: int, shuffle: Shuffle) -> Cr
     shape = node.output.shape
     if not shape or values[seed].shape != shape or any(value and value.shape not in (shape, ()) for value in values):
         return None
-    is_data = [
-        at == 0 or at == len(node.inputs) or operator(node).family is Family.BROADCAST for at in range(len(values))
-    ]
+    all_are_data = operator(node).family is Family.BROADCAST
+    is_data = [all_are_data or at in (0, len(node.inputs)) for at in range(len(values))]
     shuffles = tuple(shuffle if data and value.shape else None for data, value in zip(is_data, values, strict=True))
     return Crossing(shuffles, lambda b, new: b.like(node, *new).outputs, Change.NONE) if shuffles[seed] else None

@@ -103,23 +103,22 @@ def cast(node: Node, arrays: Sequence[Array]) -> Array:
 
 
 def _require_divisible(a: Array, b: Array) -> None:
-    if not b.all() or (a.dtype.kind == "i" and np.any((b == -1) & (a == np.iinfo(a.dtype).min))):
+    overflows = a.dtype.kind == "i" and np.any((b == -1) & (a == np.iinfo(a.dtype).min))
+    if a.dtype.kind != "f" and (overflows or not b.all()):
         raise ZeroDivisionError
 
 
 def divide(node: Node, arrays: Sequence[Array]) -> Array:
     """Integers round towards zero."""
     a, b = arrays
-    if a.dtype.kind != "f":
-        _require_divisible(a, b)
+    _require_divisible(a, b)
     quotient: Array = a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
     return quotient
 
 
 def modulo(node: Node, arrays: Sequence[Array]) -> Array:
     a, b = arrays
-    if a.dtype.kind != "f":
-        _require_divisible(a, b)
+    _require_divisible(a, b)
     remainder: Array = np.fmod(a, b) if node.attrs.get("fmod") else np.mod(a, b)
     return remainder
 

@@ -28,10 +28,8 @@ class Normalization(NamedTuple):
             return Normalization(node.attrs["axes"], node.attrs["epsilon"], bool(node.attrs["centered"]))
         if node.op not in NORMALIZATIONS or any(value.uses for value in node.outputs[1:]):
             return None
-        if (
-            node.attrs.get("stash_type", TensorProto.FLOAT) != TensorProto.FLOAT
-            or node.output.dtype != node.inputs[0].dtype
-        ):
+        statistics_type = node.attrs.get("stash_type", TensorProto.FLOAT)
+        if statistics_type != TensorProto.FLOAT or node.output.dtype != node.inputs[0].dtype:
             return None
         axes = tuple(range(axis_of(node, -1), node.output.rank))
         return Normalization(axes, node.attrs.get("epsilon", 1e-5), node.op == _STANDARD[True])

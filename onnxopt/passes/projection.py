@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.analysis.numerics import Unsafe, is_moderate, is_representable, is_wide, peak
+from onnxopt.analysis.patterns import is_plain_product
 from onnxopt.graph import ABSENT, Array, Node, Tensor, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import conv_geometry
@@ -47,17 +48,11 @@ class Projection:
             addend = add.inputs[add.inputs[0] is node.output] if add and add.op == "Add" else None
             if add and addend and _is_bias(stored(addend), node.output) and add.graph is node.graph:
                 return Projection(node, weight, stored(addend), add.output)
-        if (
-            attrs.get("transA")
-            or attrs.get("alpha", 1) != 1
-            or (node.op == "ConvTranspose" and attrs.get("group", 1) > 1)
-        ):
+        if node.op == "ConvTranspose" and attrs.get("group", 1) > 1:
             return None
-        if bias and not (
-            _is_bias(stored(bias), node.output) and attrs.get("beta", 1) == 1 if node.op == "Gemm" else stored(bias)
-        ):
+        if node.op == "Gemm" and not (is_plain_product(node) and (not bias or _is_bias(stored(bias), node.output))):
             return None
-        return Projection(node, weight, stored(bias), node.output)
+        return None if bias and not stored(bias) else Projection(node, weight, stored(bias), node.output)
 
     @staticmethod
     def ending_at(value: Value) -> Projection | None:
@@ -156,12 +151,9 @@ class Projection:
     def with_bias(self, function: Callable[..., Array], *others: Tensor, filters: int = 0) -> Projection:
         """The projection with the bias function(bias, *others)."""
         bias = self.bias or Tensor.of(np.zeros(self.filters, self.weight.numpy_dtype))
-        return replace(
-            self,
-            bias=Tensor.derived(
-                (filters or self.filters,), lambda b, *rest: function(b.reshape(-1), *rest), bias, *others
-            ),
-        )
+        shape = (filters or self.filters,)
+        derived = Tensor.derived(shape, lambda b, *rest: function(b.reshape(-1), *rest), bias, *others)
+        return replace(self, bias=derived)
 
     def then(self, scale: Array | None, shift: Array | None) -> Projection:
         """self(x) * scale + shift, each a vector over the filters or of length 1.

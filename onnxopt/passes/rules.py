@@ -14,9 +14,10 @@ from onnxopt.analysis.cost import Ledger
 from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.nonempty import Nonempty
 from onnxopt.analysis.numerics import is_sensitive
-from onnxopt.analysis.shapes import Shapes, constant_type
+from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import Array, Builder, Model, Node, NotConstant, Tensor, Value
 from onnxopt.ops.empty import risky_sizes
+from onnxopt.ops.shapes import constant_type
 from onnxopt.passes.target_info import TargetInfo
 from onnxopt.symbolic import Dim
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from onnx import AttributeProto, TensorProto
 
-from onnxopt.graph import Graph, Node, Tensor, Value
+from onnxopt.graph import Graph, Node, Tensor
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "And", "Or", "Xor", "Equal"})
 _FEW_READERS = 8
@@ -28,15 +28,11 @@ def _attribute(value: Any) -> Any:
     return value.hex() if isinstance(value, float) else value
 
 
-def _signature(op: str, inputs: Sequence[Value], attrs: Mapping[str, Any], outputs: int) -> Hashable:
+def _signature(node: Node) -> Hashable:
     """Equal for pure nodes that give equal results."""
-    operands = [_content(value.const) if value.const else value for value in inputs]
-    settings = frozenset((name, _attribute(value)) for name, value in attrs.items()) if attrs else None
-    return op, frozenset(operands) if op in _COMMUTATIVE else tuple(operands), settings, outputs
-
-
-def _signature_of(node: Node) -> Hashable:
-    return _signature(node.op, node.inputs, node.attrs, len(node.outputs))
+    operands = [_content(value.const) if value.const else value for value in node.inputs]
+    settings = frozenset((name, _attribute(value)) for name, value in node.attrs.items()) if node.attrs else None
+    return node.op, frozenset(operands) if node.op in _COMMUTATIVE else tuple(operands), settings, len(node.outputs)
 
 
 def _scopes(graph: Graph) -> list[Graph]:
@@ -54,8 +50,8 @@ class Twins:
         for value in node.inputs:
             if value and not value.const and len(value.uses) <= _FEW_READERS:
                 others = [other for other, _ in value.uses if other.op == node.op and other is not node]
-                return self._among(others, node, _signature_of(node)) if others else None
-        key = _signature_of(node)
+                return self._among(others, node, _signature(node)) if others else None
+        key = _signature(node)
         listed = (self._index.get((graph, key)) for graph in _scopes(node.graph))
         if (twin := self._among([other for other in listed if other and other is not node], node, key)) is None:
             self._index[node.graph, key] = node
@@ -64,6 +60,5 @@ class Twins:
     @staticmethod
     def _among(others: Sequence[Node], node: Node, key: Hashable) -> Node | None:
         scopes = _scopes(node.graph)
-        return next(
-            (other for other in others if other.alive and other.graph in scopes and _signature_of(other) == key), None
-        )
+        visible = (other for other in others if other.alive and other.graph in scopes)
+        return next((other for other in visible if _signature(other) == key), None)

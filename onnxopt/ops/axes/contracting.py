@@ -76,9 +76,8 @@ class _Contraction:
         for slot, free in ((product.left, product.rows), (1 - product.left, product.columns)):
             pieces, other = self.arranged.whole(*self.own[slot]), self.node.inputs[1 - slot]
             batched = [piece for axis in product.batch for piece in axis if piece in pieces]
-            if not self.arranged.spans(slot, tuple(batched)) or (
-                slot == product.left and free and (other.rank == 1 or _is_matrix(other))
-            ):
+            stays_one_product = slot == product.left and free and (other.rank == 1 or _is_matrix(other))
+            if stays_one_product or not self.arranged.spans(slot, tuple(batched)):
                 continue
             if self.node.inputs[slot].const or pieces[-1] in batched:
                 raise Blocked("the product would fall apart into many small ones")
@@ -182,9 +181,8 @@ class _Contraction:
             if is_vector and may_be_vector:
                 return matrix
             padded = matrix if len(matrix) == 2 else ((), *matrix) if slot == left else (*matrix, ())
-            return arranged.broadcast(
-                slot, (*batch, *padded), -1 if slot and _is_matrix(node.inputs[1]) else rank, least=2
-            )
+            old_rank = -1 if slot and _is_matrix(node.inputs[1]) else rank
+            return arranged.broadcast(slot, (*batch, *padded), old_rank, least=2)
 
         right = share(1 - left, (inner, *columns), may_be_vector=True)
         # TensorRT drops the wrong axis from a vector times a batch of matrices.
@@ -255,9 +253,8 @@ def einsum(node: Node) -> Description:
             for slot, operand in enumerate(operands)
         ]
         letters = iter(string.ascii_letters)
-        letter = {
-            axis: next(letters) for axis in dict.fromkeys(axis for share in shares[:-1] for axis in share) if axis
-        }
+        input_axes = dict.fromkeys(axis for share in shares[:-1] for axis in share)
+        letter = {axis: next(letters) for axis in input_axes if axis}
         inputs = ["".join(letter.get(axis) or next(letters) for axis in share) for share in shares[:-1]]
         needed = {letter[a] for a in letter if a in shares[-1] or any(arranged.signature.sizes(i) for i, _ in a)}
         units = (a for a in dict.fromkeys("".join(inputs)) if a not in needed)  # the result's can be any of these

@@ -1,12 +1,12 @@
 """Copies that are never made: the operator that reads a repeated value broadcasts the original instead."""
 
-from onnxopt.passes.broadcasts import heads, implicit, rows
+from onnxopt.passes.broadcasts import implicit
 from onnxopt.passes.rules import Pass, Phase
 
 PASSES = (
     Pass(
         "broadcasts",
-        (implicit.expand_afterwards, implicit.read_without_copies, rows.batch_into_rows, heads.group_heads),
+        (implicit.expand_afterwards, implicit.read_without_copies, implicit.batch_into_rows, implicit.group_heads),
         summary="Let products and elementwise operators broadcast what Expand, Tile or Gather would copy",
         phase=Phase.FOLD,
         cost_guarded=True,

@@ -16,12 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxopt.analysis import walks
 from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.labels import Blocked, Operand, Signature, arrange, shuffle_of
 from onnxopt.layout.shuffle import factorize
 from onnxopt.ops import axis_of, elements
-from onnxopt.ops.crossing import LONGEST_CHAIN, SHUFFLE_OPS, chain
+from onnxopt.ops.crossing import SHUFFLE_OPS, chain
 from onnxopt.passes.rules import Refusal
 from onnxopt.symbolic import Dim, Shape, product
 
@@ -45,7 +46,7 @@ class Repetition(NamedTuple):
 
     @staticmethod
     def of(value: Value) -> Repetition | None:
-        node = _past_shuffles(value)
+        node = walks.source(value, *SHUFFLE_OPS).producer
         if node is None or node.op not in _SPELLINGS:
             return None
         top, shuffle = chain(value)
@@ -74,14 +75,6 @@ class Repetition(NamedTuple):
         signature = Signature((Operand(self.shuffle.source, labels), Operand(self.compact, labels)))
         arranged = arrange(signature, 0, self.shuffle.then(view))
         return shuffle_of(arranged, 1, arranged.axes)._replace(source=self.source.shape)
-
-
-def _past_shuffles(value: Value) -> Node | None:
-    for _ in range(LONGEST_CHAIN):
-        if not (node := value.made_by(*SHUFFLE_OPS)):
-            break
-        value = node.inputs[0]
-    return value.producer
 
 
 class _Broadcast(NamedTuple):

@@ -26,7 +26,8 @@ def concat_of_parts(node: Node, rw: Rewriter) -> Rewrite:
     if not any(value.made_by("Split") for value in node.inputs):
         return Refusal("it joins no parts")
     axis = axis_of(node)
-    index = {p: i for s in dict.fromkeys(v.made_by("Split") for v in node.inputs) if s for i, p in enumerate(s.outputs)}
+    splits = dict.fromkeys(value.made_by("Split") for value in node.inputs)
+    index = {part: at for each in splits if each for at, part in enumerate(each.outputs)}
     runs = itertools.groupby(enumerate(node.inputs), lambda at: (at[1].producer, index.get(at[1], 0) - at[0]))
     for _, run in runs:
         (at, first), *rest = run
@@ -38,9 +39,8 @@ def concat_of_parts(node: Node, rw: Rewriter) -> Rewrite:
             return concat(rw, [*before, x, *after], axis)
         if source.graph is node.graph and all(len(part.uses) == 1 for part in source.outputs[start : start + count]):
             sizes = numbers(sizes_along(source.outputs, axis))
-            parts = list(
-                split(rw, x, axis, [*sizes[:start], sum(sizes[start : start + count]), *sizes[start + count :]])
-            )
+            merged_sizes = [*sizes[:start], sum(sizes[start : start + count]), *sizes[start + count :]]
+            parts = list(split(rw, x, axis, merged_sizes))
             merged = parts.pop(start)
             moved = dict(zip([*source.outputs[:start], *source.outputs[start + count :]], parts, strict=True))
             return moved | {node.output: concat(rw, [*before, merged, *after], axis)}
@@ -66,7 +66,8 @@ def restacked_parts(node: Node, rw: Rewriter) -> Rewrite:
 @rule("Split")
 def split_of_concat(node: Node, rw: Rewriter) -> Rewrite:
     """split(concat(a, b, ...)) -> a Split or Concat for each stretch between the cuts that they share."""
-    if not node.inputs[0].made_by("Concat") or not (source := _along(node.inputs[0], "Concat", axis := axis_of(node))):
+    axis = axis_of(node)
+    if not (source := _along(node.inputs[0], "Concat", axis)):
         return Refusal("it cuts no Concat along the same axis")
     sides = [[value for value in values if value.shape[axis] != 0] for values in (source.inputs, node.outputs)]
     ends: list[dict[Dim, int]] = [
@@ -80,9 +81,8 @@ def split_of_concat(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("the Concat stays, and would be repeated")
     replacements: dict[Value, Value] = {}
     for joined, parts in stretches:
-        replacements.update(
-            zip(parts, split(rw, concat(rw, joined, axis), axis, sizes_along(parts, axis)), strict=True)
-        )
+        new_parts = split(rw, concat(rw, joined, axis), axis, sizes_along(parts, axis))
+        replacements.update(zip(parts, new_parts, strict=True))
     return replacements
 
 
@@ -111,11 +111,8 @@ def nested_split(node: Node, rw: Rewriter) -> Rewrite:
 
     def inner(part: Value) -> Node | None:
         reader = part.sole_consumer
-        return (
-            reader
-            if reader and reader.op == "Split" and reader.graph is node.graph and axis_of(reader) == axis
-            else None
-        )
+        is_split = reader and reader.op == "Split" and reader.graph is node.graph
+        return reader if reader and is_split and axis_of(reader) == axis else None
 
     if not any(map(inner, node.outputs)):
         return Refusal("no part is cut again")

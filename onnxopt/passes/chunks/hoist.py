@@ -101,9 +101,8 @@ def hoist_slices(node: Node, rw: Rewriter) -> Rewrite:
             spans = [numbers((cut.start, cut.start + cut.length)) for cut in cuts]
             return [rw.op("Slice", value, starts=[start], ends=[end], axes=[at]) for start, end in spans]
         except NotConstant:
-            if rw.opset < 10 or any(
-                n.inputs[1].shape != (1,) or n.inputs[1].dtype != TensorProto.INT64 for n in slices
-            ):
+            starts = (each.input(1) for each in slices)
+            if rw.opset < 10 or any(start.shape != (1,) or start.dtype != TensorProto.INT64 for start in starts):
                 raise
             return [rw.like(n, value, axes=[at]).output for n in slices]
 

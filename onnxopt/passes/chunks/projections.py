@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Hashable
 
+from onnxopt.analysis.patterns import is_plain_product
 from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
 from onnxopt.layout.labels import Blocked
@@ -35,13 +36,10 @@ def _order(projection: Projection) -> tuple[int, int, int]:
 def merge_siblings(node: Node, rw: Rewriter) -> Rewrite:
     """x @ W₁ + b₁, x @ W₂ + b₂, ... -> split(x @ [W₁ W₂ ...] + [b₁ b₂ ...])."""
     own, x = Projection.of(node), node.inputs[0]
-    if (
-        not own
-        or own.groups > 1
-        or not 1 < len(x.uses) <= _MOST_SIBLINGS
-        or (own.is_conv and conv_geometry(node).pads is None)
-    ):
+    if not own or own.groups > 1 or not 1 < len(x.uses) <= _MOST_SIBLINGS:
         return Refusal("it has no siblings to merge with")
+    if own.is_conv and conv_geometry(node).pads is None:
+        return Refusal("its padding depends on the input's size")
     siblings = sorted((p for p in map(Projection.of, x.consumers) if p and _form(p) == _form(own)), key=_order)
     if len(siblings) < 2 or siblings[0].node is not node:
         return Refusal("it is not the first of several like projections")
@@ -103,10 +101,9 @@ def _step_product(part: Value) -> Node | None:
     reader = part.sole_consumer
     if reader and (shuffle := as_shuffle(reader)) and not shuffle.steps and reader.output.shape[-1:] == part.shape[-1:]:
         reader = (part := reader.output).sole_consumer
-    if not reader or reader.op not in ("MatMul", "Gemm") or reader.inputs[0] is not part or reader.attrs.get("transA"):
+    if not reader or not is_plain_product(reader) or reader.inputs[0] is not part:
         return None
-    is_plain = reader.attrs.get("alpha", 1) == 1 and (not reader.input(2) or reader.attrs.get("beta", 1) == 1)
-    return reader if is_plain and reader.inputs[1].const and reader.inputs[1].rank == 2 else None
+    return reader if reader.inputs[1].const and reader.inputs[1].rank == 2 else None
 
 
 @rule("Split", enables=("shuffles",))

@@ -75,8 +75,9 @@ def neutral_operand(node: Node, rw: Rewriter) -> Rewrite:
 def decided_where(node: Node, rw: Rewriter) -> Rewrite:
     """where(true, x, y), where(false, y, x), where(c, x, x) -> x, where nothing broadcasts x."""
     condition, a, b = node.inputs
-    x = a if a is b or _is_all(condition, 1) else b if _is_all(condition, 0) else None
-    return x if x and _keeps_shape(node, x) else _HAS_EFFECT
+    takes_first = a is b or _is_all(condition, 1)
+    x = a if takes_first else b
+    return x if (takes_first or _is_all(condition, 0)) and _keeps_shape(node, x) else _HAS_EFFECT
 
 
 @rule("Neg", "Not", "BitwiseNot")

@@ -93,9 +93,8 @@ def _name_around_convolutions(graph: Graph, names: _Names) -> None:
 
     Its own inference cannot tell that once a size is computed.
     """
-    sums = [
-        node for node in graph.sorted() if node.op in ("Add", "Sum") and any(v.made_by("Conv") for v in node.inputs)
-    ]
+    sums = [node for node in graph.sorted() if node.op in ("Add", "Sum")]
+    sums = [node for node in sums if any(value.made_by("Conv") for value in node.inputs)]
     for value in dict.fromkeys(value for node in sums for value in (*node.inputs, node.output) if value.producer):
         shape = value.type.shape or ()
         if len(shape) == 4 and any(isinstance(dim, Expr) for dim in shape):

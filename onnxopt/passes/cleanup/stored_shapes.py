@@ -64,7 +64,8 @@ def annotate(rw: Rewriter) -> int:
     graph, changes = rw.model.graph, 0
     for value in _results_and_constants(graph):
         if value.info and _overclaims(value.info, value):
-            value.info, changes = None, changes + 1
+            value.info = None
+            changes += 1
     loops = [Loop(node) for node in graph.walk() if node.op == "Loop" and Loop.is_well_formed(node)]
     changes += sum(_reconcile_scan_outputs(loop, rw) for loop in loops)
     name_sizes(graph)

@@ -67,10 +67,8 @@ def _channel_after(node: Node | None, axis: int) -> int | None:
         return None
     if node.op == "AveragePool":
         pads = conv_geometry(node).pads
-        counts_padding = node.attrs.get("count_include_pad") and (
-            pads is None or any(pads) or node.attrs.get("ceil_mode")
-        )
-        return axis if axis == 1 and not counts_padding else None
+        has_padding = pads is None or any(pads) or node.attrs.get("ceil_mode")
+        return axis if axis == 1 and not (has_padding and node.attrs.get("count_include_pad")) else None
     if node.op == "Slice" and axis in sliced_axes(node):  # whole, perhaps, but only for this many channels
         return None
     try:
@@ -146,7 +144,9 @@ def over_concat(node: Node, rw: Rewriter) -> Rewrite:
     terms, start = [], 0
     for value, width in zip(concat.inputs, widths, strict=True):
         part = projection.derive(functools.partial(_channels_in, start=start, stop=start + width), channels=width)
-        part, start = part if start + width == projection.channels else replace(part, bias=None), start + width
+        start += width
+        if start < projection.channels:  # only the last part adds the bias
+            part = replace(part, bias=None)
         terms.append(_raised(rw, part, value) or part.build(rw, value))
     return {projection.output: functools.reduce(lambda a, b: rw.op("Add", a, b), terms)}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto, helper
 
+from onnxopt.analysis import walks
 from onnxopt.analysis.numerics import Unsafe, is_representable, may_rescale
 from onnxopt.graph import Node, Tensor, Value, parameter
 from onnxopt.layout import Shuffle
@@ -20,15 +21,15 @@ _LONGEST_PATH = 8
 
 
 def _commuting_path(value: Value, scale: float) -> tuple[Value, list[Node]]:
-    """The value at the top of the operators above this one that a scalar factor commutes with, and those."""
-    path: list[Node] = []
+    """The start and the nodes of the chain above a value that commutes with a multiplication by this number."""
     needed = Linearity.POSITIVE if scale > 0 else Linearity.LINEAR
-    while len(path) < _LONGEST_PATH and len(value.uses) == 1 and (node := value.producer):
-        if operator(node).linearity < needed or len(node.outputs) > 1 or node.attrs.get("extrapolation_value"):
-            break
-        path.insert(0, node)
-        value = node.inputs[0]
-    return value, path
+
+    def commutes(node: Node) -> bool:
+        return (
+            operator(node).linearity >= needed and len(node.outputs) == 1 and not node.attrs.get("extrapolation_value")
+        )
+
+    return walks.private_path(value, commutes, _LONGEST_PATH)
 
 
 @rule(*AFFINE_OPS)

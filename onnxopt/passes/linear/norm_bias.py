@@ -54,16 +54,14 @@ def biases_into_weights(node: Node, rw: Rewriter) -> Rewrite:
         offset = bias.reshape(-1, 1, 1) / np.float64(_MEAN * width) - scaled.mean(1, np.float64, keepdims=True)
         return (scaled + offset.astype(weight.dtype)) / _SCALE  # type: ignore[no-any-return]
 
-    lifted = norm.build(
-        rw, source.inputs[0], *(rw.constant(np.full(width, n, dtype)) for n in (_SCALE, _SCALE * _MEAN))
-    )
+    new_gamma, new_beta = (rw.constant(np.full(width, number, dtype)) for number in (_SCALE, _SCALE * _MEAN))
+    lifted = norm.build(rw, source.inputs[0], new_gamma, new_beta)
     rows = replayed(rw, path, lifted)
     replacements: dict[Value, Value] = {}
     for projection in projections:
         bias = projection.after(None, Tensor.of(beta)).bias
         assert bias is not None
-        replacements[projection.output] = replace(
-            projection.recomputed(absorbed, bias, gain=peak(gamma)), bias=None
-        ).build(rw, rows)
+        folded = projection.recomputed(absorbed, bias, gain=peak(gamma))
+        replacements[projection.output] = replace(folded, bias=None).build(rw, rows)
     rescaled = rw.op("Mul", lifted, rw.constant(gamma / _SCALE))
     return replacements | {x: rw.op("Add", rescaled, rw.constant(beta - gamma * dtype.type(_MEAN)))}

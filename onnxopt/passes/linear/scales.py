@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxopt.analysis import walks
 from onnxopt.analysis.attention import multiplies_activations
 from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.numerics import is_representable, may_rescale
@@ -36,13 +37,11 @@ class _Operand(NamedTuple):
 
     @staticmethod
     def of(value: Value, sizes: ExampleSizes) -> _Operand:
-        copies: list[Node] = []
-        while len(copies) < _LONGEST_PATH and len(value.uses) == 1 and (node := value.made_by(*_COPIES)):
-            if sizes.elements(node.inputs[0]) > sizes.elements(value):
-                break
-            copies.insert(0, node)
-            value = node.inputs[0]
-        return _Operand(value, copies, _scale(value.producer) if len(value.uses) == 1 else None)
+        def only_copies(node: Node) -> bool:
+            return node.op in _COPIES and sizes.elements(node.inputs[0]) <= sizes.elements(node.output)
+
+        top, copies = walks.private_path(value, only_copies, _LONGEST_PATH)
+        return _Operand(top, copies, _scale(top.producer) if len(top.uses) == 1 else None)
 
     @property
     def unscaled(self) -> Value:

@@ -120,10 +120,7 @@ def lstm_cell(h: Value) -> Cell | None:
 def gru_cell(h: Value) -> Cell | None:
     """h = (1 - z) * n + z * h₀, with n = tanh(a + r * b)."""
     blend = expand(h) if h.made_by("Add", "Sub") else {}
-    roles = {
-        value.producer.op if value.made_by("Sigmoid", "Tanh") and value.producer else "": value
-        for value in variables(blend)
-    }
+    roles = {gate.op if (gate := value.made_by("Sigmoid", "Tanh")) else "": value for value in variables(blend)}
     if len(roles) != 3:
         return None
     z, n, previous = roles["Sigmoid"], roles["Tanh"], roles[""]

@@ -51,7 +51,8 @@ def _stacked(rw: Rewriter, blocks: Sequence[Sequence[Columns]], width: int, *row
 
 def _as_one_operator(rw: Rewriter, op: str, found: Unrolled, weights: _Weights) -> Rewrite:
     steps, inputs, states = found
-    batch, (width,), (features,) = states[0].shape[0], numbers(states[0].shape[1:]), numbers(inputs[0].shape[1:])
+    batch = states[0].shape[0]
+    width, features = numbers((states[0].shape[1], inputs[0].shape[1]))
     operands = [
         reshaped(rw, rw.op("Concat", *inputs, axis=0), len(steps), batch, features),
         _stacked(rw, weights.of_input, width, features),

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from onnx import TensorProto
 
+from onnxopt.analysis import walks
 from onnxopt.graph import Node, NotConstant, Value, parameter
 from onnxopt.layout import Shuffle
 from onnxopt.layout.spans import Span, locate
@@ -219,18 +220,11 @@ def _of_gather_elements(node: Node) -> Iterator[Selection]:
     others = [at for at in range(x.rank) if at != axis]
     if any(indices.shape[at] != x.shape[at] for at in others):
         return
-    distinct = _before_repetition(indices)
+    distinct = walks.source(indices, "Expand", "Tile")  # which repeat only unit axes, if the sizes below agree
     shape = (1,) * (x.rank - distinct.rank) + distinct.shape
     varying = [at for at in others if shape[at] != 1]
     if len(varying) < 2 and all(shape[at] == indices.shape[at] for at in (axis, *varying)):
         yield _by_indices(node, axis, distinct, shape[axis], *varying)
-
-
-def _before_repetition(indices: Value) -> Value:
-    """What an Expand or a Tile makes the indices from. It repeats unit axes or nothing, if the sizes agree."""
-    while repeat := indices.made_by("Expand", "Tile"):
-        indices = repeat.inputs[0]
-    return indices
 
 
 def _of_gather_nd(node: Node) -> Iterator[Selection]:

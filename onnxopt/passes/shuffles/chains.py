@@ -85,7 +85,9 @@ def merge_chain(node: Node, rw: Rewriter) -> Rewrite:
             break
         is_shared = is_shared or len(above.output.uses) > 1  # then it stays, and saves nothing
         total, top = shuffle.then(total), above
-        transposes, length = transposes + (top.op == "Transpose" and not is_shared), length + (not is_shared)
+        if not is_shared:
+            transposes += top.op == "Transpose"
+            length += 1
     return Refusal("it is in normal form")
 
 

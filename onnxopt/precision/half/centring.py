@@ -131,7 +131,8 @@ def _shift(node: Node) -> Array:
             return np.zeros(0)
         deviation = np.sqrt(np.abs(variance) + node.attrs.get("epsilon", 1e-5))
         return np.asarray(np.maximum(np.abs(scale * mean / deviation), np.abs(bias)))
-    terms = node.inputs if node.op in _SHIFTS else [node.input(_BIAS_SLOTS[node.op])] if node.op in _BIAS_SLOTS else []
+    biases = [node.input(_BIAS_SLOTS[node.op])] if node.op in _BIAS_SLOTS else []
+    terms = node.inputs if node.op in _SHIFTS else biases
     shift = next((array for array in map(_array, terms) if array is not None), None)
     if shift is None:
         return np.zeros(0)

@@ -18,13 +18,24 @@ from onnxopt.analysis import walks
 from onnxopt.analysis.attention import is_attention_product, is_in_attention
 from onnxopt.analysis.loops import past_identities
 from onnxopt.analysis.patterns import both_orders
-from onnxopt.graph import Graph, Node, NotConstant, UnknownRank, Value, parameter
+from onnxopt.graph import Graph, Node, Value
 from onnxopt.graph.types import FLOATS, bits
-from onnxopt.ops import Family, operator, reduced_axes
+from onnxopt.ops import Family, operator
 from onnxopt.ops.einsum import summed_terms
-from onnxopt.precision.half.paths import HEAVY, between, exponent, fill_value, is_normalization, keeps_magnitude, moves
+from onnxopt.precision.half.paths import (
+    HEAVY,
+    RUNNING,
+    SCATTERS,
+    between,
+    exponent,
+    fill_value,
+    is_normalization,
+    keeps_magnitude,
+    moves,
+    term_count,
+)
 from onnxopt.precision.half.recast import FLOAT, Edge
-from onnxopt.symbolic import Dim, product
+from onnxopt.symbolic import product
 
 GROWS = "its values grow with the size of an input or with a count, beyond the range of fp16"
 ACCUMULATES = "it adds up any number of terms"
@@ -40,8 +51,6 @@ _BOUNDED = frozenset({
 })  # fmt: skip
 _COMPARISONS = ("Greater", "GreaterOrEqual", "Less", "LessOrEqual")
 _PRODUCTS = ("Conv", "Einsum", "Gemm", "MatMul")
-_SCATTERS = ("ScatterElements", "ScatterND")
-_RUNNING = ("CumProd", "CumSum")
 _TOTALS = ("ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare")
 _NORMS = ("GlobalLpPool", "ReduceL2")
 _MEANS = ("InstanceNormalization", "ReduceMean")  # ONNX does not say that their inner sums are taken in fp32
@@ -173,11 +182,11 @@ class _Degrees:
             factors = node.inputs if op == "Einsum" else node.inputs[:2]
             degree = sum(map(self.of, factors)) + _sums_freely(node) + self._sums_across(node)
             return max([degree, *(self._as_term(bias) for bias in node.inputs[len(factors) :] if bias)])
-        if op in (*_TOTALS, *_RUNNING, *_NORMS):
+        if op in (*_TOTALS, *RUNNING, *_NORMS):
             terms = 2 * first if op == "ReduceSumSquare" else first
-            return terms + (not isinstance(_count(node), int)) * (0.5 if op in _NORMS else 1)
-        if op in _SCATTERS and node.attrs.get("reduction") == "add":
-            return max(first, self.of(node.inputs[2]) + (not isinstance(_count(node), int)))
+            return terms + (not isinstance(term_count(node), int)) * (0.5 if op in _NORMS else 1)
+        if op in SCATTERS and node.attrs.get("reduction") == "add":
+            return max(first, self.of(node.inputs[2]) + (not isinstance(term_count(node), int)))
         weigh = self.of if node.output in self._integral else self._as_term
         return max((weigh(value) for value in data if not _is_negligible(value)), default=0)
 
@@ -209,7 +218,7 @@ def _data(node: Node) -> Sequence[Value]:
         return [value for value in node.inputs if value]
     if "::" in node.op:
         return [value for value in node.inputs if value.dtype in FLOATS]
-    return node.inputs[::2] if node.op in _SCATTERS else node.inputs[:1]
+    return node.inputs[::2] if node.op in SCATTERS else node.inputs[:1]
 
 
 def _is_negligible(value: Value) -> bool:
@@ -234,23 +243,8 @@ def _has_dynamic_distribution(node: Node) -> bool:
     return not isinstance(product(shape[axis:]) if flattens else shape[axis], int)
 
 
-def _count(node: Node) -> Dim | None:
-    """How many terms a reduction, a running sum or a scatter may add up. None if that is unknown."""
-    try:
-        if node.op in _SCATTERS:
-            return product(node.inputs[1].shape)
-        shape = node.inputs[0].shape
-        if node.op in _RUNNING:
-            return shape[int(parameter(node, "axis"))]
-        if node.op in ("GlobalLpPool", "InstanceNormalization"):
-            return product(shape[2:])
-        return product(shape[axis] for axis in reduced_axes(node))
-    except (NotConstant, UnknownRank):
-        return None
-
-
 def _is_long(node: Node) -> bool:
-    count = _count(node)
+    count = term_count(node)
     return not isinstance(count, int) or count > _MANY_TERMS
 
 
@@ -258,7 +252,7 @@ def _accumulates(node: Node) -> bool:
     """Whether it adds up many terms inside. The kernels of attention do that in fp32."""
     if node.op == "Softmax":
         return bool(node.output.type.shape) and _has_dynamic_distribution(node) and not is_in_attention(node)
-    return node.op in (*_MEANS, *_NORMS, *_RUNNING) and _is_long(node) and not _is_group_norm(node)
+    return node.op in (*_MEANS, *_NORMS, *RUNNING) and _is_long(node) and not _is_group_norm(node)
 
 
 def _is_group_norm(node: Node) -> bool:

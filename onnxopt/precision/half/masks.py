@@ -75,10 +75,9 @@ def run_time_masks(order: Sequence[Node], settled: Collection[Value], softmaxed:
             found.levelled[edge] = Mask.SWALLOWING if fills.sizes[mask] >= SWALLOWING else Mask.LEVELLED
             found.makers.update(fills.makers(mask))
         elif node.op == "Softmax" and node.inputs[0].producer:
-            found.stacked.update(
-                [node, *(maker for maker in fills.makers(node.inputs[0]) if maker.output in fills.scores)]
-            )
-            found.makers.update(fills.makers(node.inputs[0]))
+            makers = fills.makers(node.inputs[0])
+            found.stacked.update([node], (maker for maker in makers if maker.output in fills.scores))
+            found.makers.update(makers)
     return found
 
 
@@ -142,9 +141,7 @@ class _Fills:
 
     def is_one_choice(self, value: Value) -> bool:
         """Whether it is scores or one constant. That stays one number in any type, so a masked row stays uniform."""
-        while node := value.made_by("Cast", "Identity", "Reshape", "Transpose"):
-            value = node.inputs[0]
-        choice = value.made_by("Where")
+        choice = walks.source(value, "Cast", "Identity", "Reshape", "Transpose").made_by("Where")
         filled = [each for each in choice.inputs if each in self.sizes] if choice else []
         return len(filled) == 1 and filled[0] not in self.varying and filled[0] not in self.scores
 

@@ -11,16 +11,19 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxopt.analysis import walks
-from onnxopt.graph import Node, Value
+from onnxopt.graph import Node, NotConstant, UnknownRank, Value, parameter
 from onnxopt.graph.types import FLOATS, bits
-from onnxopt.ops import operator
+from onnxopt.ops import operator, reduced_axes
 from onnxopt.precision.half.recast import FLOAT, Edge
+from onnxopt.symbolic import Dim, product
 
 HEAVY = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"})
 SUMS = ("ReduceMean", "ReduceSum")
 BOUNDING = ("Add", "Clip", "Max", "Min", "Sub", "Sum", "Where")
 POOLING = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
-_SELECTING = ("Compress", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "TopK")
+SCATTERS = ("ScatterElements", "ScatterND")
+RUNNING = ("CumProd", "CumSum")
+_SELECTING = ("Compress", "GatherElements", "GatherND", "TopK", *SCATTERS)
 _KEEP_A_FILL = ("Cast", "CastLike", "Expand", "Identity", "Reshape", "Squeeze", "Tile", "Unsqueeze")
 
 
@@ -102,6 +105,21 @@ def keeps_magnitude(node: Node) -> list[Value]:
 def casts_wide_integers(node: Node) -> bool:
     source = node.input(0).dtype
     return node.op in ("Cast", "CastLike") and source not in FLOATS and bits(source) > 8
+
+
+def term_count(node: Node) -> Dim | None:
+    """How many terms a reduction, a running sum or a scatter may add up. None if that is unknown."""
+    try:
+        if node.op in SCATTERS:
+            return product(node.inputs[1].shape)
+        shape = node.inputs[0].shape
+        if node.op in RUNNING:
+            return shape[int(parameter(node, "axis"))]
+        if node.op in ("GlobalLpPool", "InstanceNormalization"):
+            return product(shape[2:])
+        return product(shape[axis] for axis in reduced_axes(node))
+    except (NotConstant, UnknownRank):
+        return None
 
 
 def is_normalization(node: Node) -> bool:

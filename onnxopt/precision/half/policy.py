@@ -100,10 +100,12 @@ class _Assessor:
         if node.op == "ConstantOfShape" and (fill := node.attrs.get("value")) and fill.dtype == FLOAT:
             self.ranges[node.output] = _finite_range(fill)
         operands = (node.inputs[slot] for slot in data_slots(node))
-        if (moves(node) or node.op in MAKES_MASKS) and any(
-            v in self.huge or ((v.const or v in self.settled) and self.range(v)[0] < -self.to.ceiling) for v in operands
-        ):
+        if (moves(node) or node.op in MAKES_MASKS) and any(map(self._holds_mask_fill, operands)):
             self.huge.update(node.outputs)
+
+    def _holds_mask_fill(self, value: Value) -> bool:
+        is_fixed = value.const is not None or value in self.settled
+        return value in self.huge or (is_fixed and self.range(value)[0] < -self.to.ceiling)
 
     def objection(self, node: Node) -> str | None:
         """Why a node must stay in fp32."""

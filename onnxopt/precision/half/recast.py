@@ -111,9 +111,8 @@ class _Recaster:
                 twin = Value(value.name, self._rounded(value.const, floor))
                 twin.type = value.type._replace(dtype=self.target)
             elif self.source == FLOAT and (move := _moved_constant(value)):
-                twin = self._beside(
-                    self.twin(move.inputs[0], floor), move.op, self.target, *move.inputs[1:], **move.attrs
-                )
+                data = self.twin(move.inputs[0], floor)
+                twin = self._beside(data, move.op, self.target, *move.inputs[1:], **move.attrs)
                 twin.type = value.type._replace(dtype=self.target)
             else:
                 twin = self.cast(value if floor is None else self._raised(value, value, floor), self.target)

@@ -18,9 +18,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from onnxopt.graph import Node, NotConstant, UnknownRank, Value
+from onnxopt.analysis import walks
+from onnxopt.graph import Node, Value
 from onnxopt.graph.types import FLOATS
-from onnxopt.ops import Family, operator, reduced_axes
+from onnxopt.ops import Family, operator
 from onnxopt.ops.einsum import summed_terms
 from onnxopt.precision.half.centring import centring
 from onnxopt.precision.half.growth import growth
@@ -37,6 +38,7 @@ from onnxopt.precision.half.paths import (
     keeps_magnitude,
     moves,
     rearranges,
+    term_count,
 )
 from onnxopt.precision.half.recast import FLOAT, Edge
 
@@ -77,10 +79,7 @@ def protected(order: Sequence[Node]) -> dict[Node, str]:
         (_coordinates(order), POSITIONS),
         (_overlaps(order), POSITIONS),
     )
-    reasons: dict[Node, str] = {}
-    for nodes, reason in protections:
-        for node in nodes:
-            reasons.setdefault(node, reason)
+    reasons = {node: reason for nodes, reason in reversed(protections) for node in nodes}  # the first reason wins
     return growth(order) | centring(order) | reasons
 
 
@@ -141,23 +140,18 @@ def _is_guarded(value: Value) -> bool:
 def _keeps_margin(node: Node) -> list[Value]:
     if node.op == "Div" or (exponent(node) or 0) > 0:
         return node.inputs[:1]
-    is_arithmetic = (
-        node.op in (*BOUNDING, *POOLING, "Abs", "Mul", "Neg", "Relu") or operator(node).family is Family.REDUCE
-    )
-    return node.inputs if is_arithmetic or rearranges(node) else []
+    is_arithmetic = node.op in (*BOUNDING, *POOLING, "Abs", "Mul", "Neg", "Relu")
+    return node.inputs if is_arithmetic or operator(node).family is Family.REDUCE or rearranges(node) else []
 
 
 def _until_applied(factors: list[Value]) -> set[Node]:
     """The readers of some factors, followed for as long as they only rearrange or rescale them."""
-    readers: set[Node] = set()
-    while factors:
-        for reader in factors.pop().consumers:
-            if reader not in readers:
-                readers.add(reader)
-                operands = {value for value in _keeps_margin(reader) if value.dtype == FLOAT and not value.const}
-                if len(operands) == 1 or rearranges(reader):
-                    factors += reader.outputs
-    return readers
+
+    def later(node: Node) -> list[Node]:
+        operands = {value for value in _keeps_margin(node) if value.dtype == FLOAT and not value.const}
+        return walks.readers(node) if len(operands) == 1 or rearranges(node) else []
+
+    return set(walks.reachable((reader for factor in factors for reader in factor.consumers), later))
 
 
 # Extremes
@@ -172,17 +166,8 @@ def _extremes(order: Sequence[Node]) -> list[Node]:
 def _is_extreme(value: Value) -> bool:
     if not (node := value.producer):
         return False
-    return node.op in _EXPONENTIALS or exponent(node) == 2 or _is_open_sum(node)
-
-
-def _is_open_sum(node: Node) -> bool:
-    """Whether it sums more terms for a larger input."""
-    if node.op not in ("ReduceL1", "ReduceSum"):
-        return False
-    try:
-        return not all(isinstance(node.inputs[0].shape[axis], int) for axis in reduced_axes(node))
-    except (NotConstant, UnknownRank):
-        return True
+    is_dynamic_sum = node.op in ("ReduceL1", "ReduceSum") and not isinstance(term_count(node), int)
+    return is_dynamic_sum or node.op in _EXPONENTIALS or exponent(node) == 2
 
 
 # Positions

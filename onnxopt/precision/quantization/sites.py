@@ -66,12 +66,6 @@ def stored(value: Value) -> Tensor | None:
     return Tensor.derived([source.shape[axis] for axis in perm], lambda array: array.transpose(perm), source)
 
 
-def source_of(value: Value) -> Value:
-    """What `stored` reads."""
-    node = value.made_by("Transpose", "Cast")
-    return source_of(node.inputs[0]) if node else value
-
-
 def matrix(projection: Projection) -> Array:
     """The weights as [inputs, filters], where the channels are the fastest axis of a window, as runtimes sum them."""
     by_filter = projection.matrices(projection.weight.array())

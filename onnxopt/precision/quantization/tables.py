@@ -8,9 +8,10 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
+from onnxopt.analysis import walks
 from onnxopt.graph import Array, Value
 from onnxopt.precision.quantization.forms import Form, Offer, Writer
-from onnxopt.precision.quantization.sites import Site, source_of
+from onnxopt.precision.quantization.sites import Site
 from onnxopt.precision.quantization.weights import Grid, round_weights
 
 
@@ -71,4 +72,4 @@ def _is_tied(table: Site, product: Site) -> bool:
     """Whether the table's rows are the filters of the site's first product. A square one might be either way round."""
     first, (rows, width) = product.projections[0], table.weights[0].shape
     is_alike = first.x.dtype == table.x.dtype and rows != width and first.filters == rows
-    return is_alike and source_of(first.node.inputs[1]) is table.x
+    return is_alike and walks.source(first.node.inputs[1], "Transpose", "Cast") is table.x

@@ -313,9 +313,8 @@ def _effort(node: Node) -> float:
 def _is_integer_upsampling(node: Node) -> bool:
     before, after = node.inputs[0].shape, node.output.shape
     has_kernel = node.attrs.get("mode") == "linear" or node.attrs.get("coordinate_transformation_mode") == "asymmetric"
-    return has_kernel and all(
-        any(b == a * factor for factor in range(1, 33)) for a, b in zip(before, after, strict=True)
-    )
+    pairs = zip(before, after, strict=True)
+    return has_kernel and all(any(new == old * factor for factor in range(1, 33)) for old, new in pairs)
 
 
 def _joins_whole_blocks(node: Node, block: int) -> bool:

@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 from onnx import TensorProto
 
+from onnxopt.analysis.patterns import is_plain_product
 from onnxopt.analysis.summary import constant_bytes
 from onnxopt.graph import ABSENT, Graph, Node, Value
 from onnxopt.ops.parameters import numbers
@@ -35,8 +36,7 @@ def conv_for_few_rows(node: Node, rw: Rewriter) -> Rewrite:
     x, weight = node.inputs[:2]
     if not weight.const or weight.const.nbytes < _LEAST_BYTES or weight.rank != 2 or x.dtype != TensorProto.FLOAT:
         return Refusal("it is no fp32 product with large weights")
-    is_plain = not node.attrs.get("transA") and node.attrs.get("alpha", 1) == node.attrs.get("beta", 1) == 1
-    if not is_plain or not rw.target.processor.block:
+    if not is_plain_product(node) or not rw.target.processor.block:
         return Refusal("no blocked Conv does the same")
     if not rw.sizes.takes(node.graph) or not waits_for_weights(x, -1, weight, rw.sizes):
         return Refusal("it has many rows")
@@ -116,11 +116,9 @@ def linear_as_conv(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("the channels do not fill whole blocks, or another product speaks for those weights")
 
     def suits(other: Node) -> bool:
-        attrs, x = other.attrs, other.inputs[0]
-        adds = other.op == "Gemm" and other.input(2) and not attrs.get("transA")
-        adds = adds and attrs.get("alpha", 1) == attrs.get("beta", 1) == 1
-        is_product = other.op in ("MatMul", "Gemm") and (Projection.of(other) or adds)
-        return bool(is_product) and other.graph is node.graph and x is not weight and x.rank > 1
+        if not is_plain_product(other) or not (other.input(2) or Projection.of(other)):
+            return False
+        return other.graph is node.graph and other.inputs[0] is not weight and other.inputs[0].rank > 1
 
     if not all(slot == 1 and suits(reader) for reader, slot in weight.uses):
         return Refusal("not everything that reads the weights is a plain product")

@@ -127,9 +127,8 @@ def _zero_point(rw: Rewriter, node: Node) -> Value:
 def _raised(rw: Rewriter, signed: Value) -> Value:
     if not (tensor := signed.const):
         raise NotConstant("its zero point is only known at run time")
-    return rw.constant(
-        Tensor.derived(tensor.shape, lambda x: x.astype(np.int16) + _OFFSET, tensor, dtype=TensorProto.UINT8)
-    )
+    unsigned = Tensor.derived(tensor.shape, lambda x: x.astype(np.int16) + _OFFSET, tensor, dtype=TensorProto.UINT8)
+    return rw.constant(unsigned)
 
 
 def _is_fixed(value: Value) -> bool:

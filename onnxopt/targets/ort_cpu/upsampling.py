@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 from onnx import TensorProto
 
@@ -13,11 +15,7 @@ from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 
 _REPEATING = {
     ("asymmetric", "floor"),
-    *(
-        (centres, f"round_prefer_{way}")
-        for centres in ("half_pixel", "pytorch_half_pixel")
-        for way in ("floor", "ceil")
-    ),
+    *itertools.product(("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")),
 }
 """The modes in which an enlargement by a whole factor repeats each pixel."""
 _MOST_FACTOR = 4
@@ -40,9 +38,8 @@ def _factors(resize: Node) -> tuple[int, ...] | None:
 def _spread(weights: Array, factors: tuple[int, ...]) -> Array:
     """The filters of the ConvTranspose: each flipped, and convolved with a box as wide as the factor."""
     for axis, factor in enumerate(factors, 2):
-        paddings = (
-            [(0, 0)] * axis + [(at, factor - 1 - at)] + [(0, 0)] * (len(factors) + 1 - axis) for at in range(factor)
-        )
+        before, after = [(0, 0)] * axis, [(0, 0)] * (len(factors) + 1 - axis)
+        paddings = ([*before, (at, factor - 1 - at), *after] for at in range(factor))
         weights = np.sum([np.pad(np.flip(weights, axis), padding) for padding in paddings], 0)
     return weights.swapaxes(0, 1)
 

@@ -32,10 +32,8 @@ def operands_of(node: Node) -> list[Value]:
     if node.op in _ANY_ARITY:
         rank = node.output.rank
         keeps_channels = node.op == "Concat" or len({(value.type.shape or ())[1:2] for value in node.inputs}) == 1
-        is_plain = keeps_channels and all(
-            not value.const and len(value.type.shape or ()) == rank for value in node.inputs
-        )
-        return list(node.inputs) if is_plain else []
+        are_activations = all(not value.const and len(value.type.shape or ()) == rank for value in node.inputs)
+        return list(node.inputs) if keeps_channels and are_activations else []
     if node.op == "Resize":
         is_nearest = node.attrs.get("mode", "nearest") == "nearest"
         is_cropped = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"

@@ -99,10 +99,9 @@ class _IsolatedRows(_PerRow):
     def _levelled(self, writer: Writer, x: Value, peaks: Value) -> tuple[Value, Value]:
         levelled, _ = super()._levelled(writer, x, peaks)
         totals = writer.op("ReduceSum", levelled, axes=[-1])
-        is_sound = writer.op("Less", writer.op("Abs", totals), writer.floats(np.inf))
-        return writer.op("Where", is_sound, levelled, writer.floats(0)), writer.op(
-            "Where", is_sound, peaks, writer.floats(np.nan)
-        )
+        is_finite = writer.op("Less", writer.op("Abs", totals), writer.floats(np.inf))
+        rows = writer.op("Where", is_finite, levelled, writer.floats(0))
+        return rows, writer.op("Where", is_finite, peaks, writer.floats(np.nan))
 
 
 class _PerBlock(Scheme):

@@ -243,6 +243,5 @@ class _Convolution(Form):
         operand = stretch.codes(writer, x), *parameters(writer, stretch.ranges[x])
         kernel = writer.constant(codes), writer.floats(steps), writer.constant(np.zeros((), np.int8))
         result = *parameters(writer, stretch.ranges[y]), writer.constant(bias)
-        return [
-            stretch.floats(writer, y, writer.op("QLinearConv", *operand, *kernel, *result, **self._site.heads[0].attrs))
-        ]
+        result_codes = writer.op("QLinearConv", *operand, *kernel, *result, **self._site.heads[0].attrs)
+        return [stretch.floats(writer, y, result_codes)]
