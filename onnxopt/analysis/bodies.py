@@ -1,4 +1,4 @@
-"""What a call of a fused operator does, as its definition tells."""
+"""Expands a call of a fused operator by its definition, for analyses to read."""
 
 from __future__ import annotations
 

@@ -48,7 +48,7 @@ def _depth(graph: Graph) -> int:
 
 
 def _either_side_of_broadcast(before: Dim, after: Dim) -> Dim | None:
-    """A size that is `before` or `after`, if that is its broadcast with sizes of the inputs, as a state's batch is."""
+    """A size that covers both, if `after` is `before` broadcast with input sizes, as the batch of a state may be."""
     own, operands = broadcast_operands(before), broadcast_operands(after)
     added = tuple(name_of(size) for size in operands if size not in own)
     if not (set(own) < set(operands) and all(added)):
@@ -57,18 +57,18 @@ def _either_side_of_broadcast(before: Dim, after: Dim) -> Dim | None:
 
 
 def _invariant(body: Graph, initial: Sequence[Type], run: Callable[[list[Type]], list[Type]]) -> list[Type]:
-    """Types that the state has before every iteration: assume that nothing changes, and give up what does."""
+    """The types of the loop-carried values in every iteration. It starts from the first, and widens to a fixpoint."""
     if _depth(body) > _TENTATIVE_DEPTH:
         return [Type(known.dtype, container=known.container) for known in initial]
     state = [known._replace(data=None) for known in initial]
     varying: set[Dim] = set()
-    stretched: dict[Dim, Dim] = {}
+    broadcast_to: dict[Dim, Dim] = {}
 
     def covering(before: Dim, after: Dim) -> Dim:
-        if before == after or before in varying or stretched.get(before) == after:
+        if before == after or before in varying or broadcast_to.get(before) == after:
             return before
-        if before not in stretched and (size := _either_side_of_broadcast(before, after)) is not None:
-            stretched[size] = after
+        if before not in broadcast_to and (size := _either_side_of_broadcast(before, after)) is not None:
+            broadcast_to[size] = after
             return size
         varying.add(size := unknown())
         return size
@@ -85,7 +85,7 @@ def _invariant(body: Graph, initial: Sequence[Type], run: Callable[[list[Type]],
 
 
 def _afterwards(known: Type, boundary: Expr) -> Type:
-    """A type as seen after a loop: the unknowns that arose within it, since `boundary`, name no one size there."""
+    """A type as seen after a loop. Unknown sizes newer than `boundary` differ by iteration, so they get new symbols."""
     if known.shape is None:
         return known
     shape = tuple(unknown() if _arose_since(dim, boundary) else dim for dim in known.shape)

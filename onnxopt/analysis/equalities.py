@@ -41,7 +41,7 @@ _FUSED: dict[str, tuple[tuple[int, tuple[int, ...]], ...]] = {
 
 
 def proven_sizes(graph: Graph, names: Mapping[str, str]) -> dict[str, Dim]:
-    """A more telling size for some symbols of a typed graph. `names` has each symbol's declared name, in order."""
+    """The size that each symbol of a typed graph is proven to be. `names` has each symbol's declared name, in order."""
     proofs = _Proofs(names)
     is_nonempty = functools.partial(Nonempty().holds, graph=graph, version=0)
     equations = dict.fromkeys(equation for node in _needed_nodes(graph) for equation in _equations(node))
@@ -54,7 +54,7 @@ def proven_sizes(graph: Graph, names: Mapping[str, str]) -> dict[str, Dim]:
         for leaf in leaves.values():
             if len(leaf.absorbed_by) == 1 and leaf.absorbed_by[0] in leaves:
                 larger = from_atom(leaves[leaf.absorbed_by[0]])
-                if _cannot_be_stretched(leaf, (left, right), is_nonempty) and is_nonempty(larger):
+                if _cannot_be_broadcast(leaf, (left, right), is_nonempty) and is_nonempty(larger):
                     proofs.equate(proofs.current(from_atom(leaf)), proofs.current(larger))
     return proofs.sizes
 
@@ -134,7 +134,7 @@ def _equal_broadcasts(left: Dim, right: Dim, is_nonempty: Callable[[Dim], bool])
 
 
 def _paired(larger: tuple[Atom, ...], smaller: tuple[Atom, ...]) -> list[tuple[Dim, Dim]]:
-    """Each factor of one product, with a part of the other that it is a broadcast of. Empty if some has none."""
+    """Pair each factor of `larger` with the factor of `smaller` that it is a broadcast of. Empty if one has none."""
     rest = product(map(from_atom, smaller))
     pairs: list[tuple[Dim, Dim]] = []
     for size in map(from_atom, larger):
@@ -150,12 +150,12 @@ def _paired(larger: tuple[Atom, ...], smaller: tuple[Atom, ...]) -> list[tuple[D
     return pairs if rest == 1 else []
 
 
-def _cannot_be_stretched(absorbed: Atom, equation: tuple[Dim, Dim], is_nonempty: Callable[[Dim], bool]) -> bool:
+def _cannot_be_broadcast(absorbed: Atom, equation: tuple[Dim, Dim], is_nonempty: Callable[[Dim], bool]) -> bool:
     """Whether an equation fails wherever a symbol is 1 and the one symbol that absorbs it is more."""
 
-    def stretched(leaf: Atom) -> Dim:
+    def when_broadcast(leaf: Atom) -> Dim:
         if leaf == absorbed:
             return 1
         return from_atom(leaf) + (2 if leaf.name in absorbed.absorbed_by else int(is_nonempty(from_atom(leaf))))
 
-    return equal(*(substitute(side, stretched) for side in equation)) is False
+    return equal(*(substitute(side, when_broadcast) for side in equation)) is False

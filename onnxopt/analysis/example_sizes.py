@@ -16,7 +16,7 @@ _LENGTH = 128  # of what only a run can tell
 
 
 def _completed(model: Model, given: Mapping[str, int]) -> Mapping[str, int]:
-    """With a size for every dimension. Axes of one name get one size, unless their labels are given another."""
+    """Add a size for every missing dimension. Axes of one name get one size, unless they are given by label."""
     names = {label: label if label in given else name for label, name in dimension_names(model.graph).items()}
     if given.keys() >= set(names.values()):
         return given
@@ -57,7 +57,7 @@ class ExampleSizes:
         return 0 if value is ABSENT else count
 
     def takes(self, graph: Graph) -> bool:
-        """False for the branch of an If that a comparison of these sizes passes over."""
+        """False for a branch that is not taken at these sizes, because its If compares sizes."""
         owner = graph.owner
         if owner is None or owner.op != "If" or (truth := self._truth(owner.inputs[0])) is None:
             return True

@@ -6,7 +6,7 @@ A fingerprint lists the nodes in the order of the file, with their values number
     z = Relu(y @ W2)        the same, if W2 has the type of W1 and y that of x
 
 So it holds the operators, attributes, wiring, types and scalar constants, and leaves out names and the elements of
-weights. Equal fingerprints therefore promise nothing about what the parts compute. They may spare a search, but never
+weights. Equal fingerprints therefore promise nothing about what the parts compute. They may save a search, but never
 justify a rewrite.
 """
 

@@ -69,7 +69,7 @@ def _group(nodes: list[Node]) -> Group:
 
 
 def _mere_views(group: Group) -> list[Node]:
-    """The nodes that make an output which is only another name for an input or another output."""
+    """The nodes of a group whose output is only a reshape of one of its inputs or other outputs."""
     boundary, members, found = {*group.inputs, *group.outputs}, set(group.nodes), []
     for value in group.outputs:
         path = []

@@ -50,7 +50,7 @@ def is_invalid(node: Node) -> bool:
 
 
 def _roughly(node: Node, row: Operator, opsets: Mapping[str, int]) -> list[Type]:
-    """Element types and ranks alone: the schemas' sizes are not to be trusted where ours could not be had."""
+    """Only element types and ranks. Where our shape function gives up, the sizes from ONNX's schemas are unreliable."""
     types = derive(node, opsets)
     if not types and row.only_moves and node.op != "ConstantOfShape":
         return [Type(node.inputs[0].dtype)] * len(node.outputs)

@@ -79,7 +79,7 @@ class Nonempty:
         return self._current(graph, version, without).prove(size)
 
     def outlives_evidence(self, graph: Graph) -> bool:
-        """Whether it knows of some size of the inputs what the graph, as it is now, no longer shows."""
+        """Whether some size is known to be nonzero only from nodes that the graph no longer has."""
         known = self._facts[graph].sizes if graph in self._facts else ()
         afresh = Nonempty()
         return not all(afresh.holds(size, graph, 0) for size in known if is_resolved(size))

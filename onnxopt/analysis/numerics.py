@@ -9,7 +9,7 @@ A regrouping can go wrong in these ways, and there is a question for each:
     (log(x) @ V) @ W         -> log(x) @ (V @ W)       inf - inf is no longer computed          `may_be_infinite`
     conv(x, [a, b])          -> conv(x, [a, b, 0])     an input's NaN reaches one more result   `may_spread_nan`
 
-Activations are unknown. The types with fp32's range or more are *wide*, and their activations are taken to stay
+Activations are unknown. In a type with fp32's range or more, they are assumed to stay
 within `HEADROOM` of 1, which leaves room for any factor within `HEADROOM` too. An fp16 activation may use its type's
 whole range, so it grows only where the operators before it prove a bound.
 """
@@ -37,7 +37,7 @@ _HALF_SHRINK = 2.0**-4  # at this scale, fp16 values from 1e-3 up keep all their
 _MODERATE: dict[int, float] = {TensorProto.FLOAT16: 2.0**3, TensorProto.BFLOAT16: 1.0, TensorProto.FLOAT: 2.0**8}
 _MODERATE_DOUBLE = 2.0**20
 _REACH = 64  # operators in a row that are searched for a jump, and values that are searched for a pole
-_WIDEST_SEARCH = 4096  # values that are searched for a jump
+_MOST_VALUES = 4096  # values that are searched for a jump
 _DEPTH = 8  # operators searched for a bound
 _TILE_SPREAD = 3  # positions, for a convolution that has become a product with gathered tiles of 4 results
 
@@ -61,7 +61,7 @@ class Unsafe(NotConstant):
     """A rewrite would lose accuracy. The rewrite engine takes this as a refusal."""
 
 
-def is_wide(dtype: int) -> bool:
+def has_fp32_range(dtype: int) -> bool:
     return dtype != TensorProto.FLOAT16
 
 
@@ -72,7 +72,7 @@ def rounds(node: Node) -> bool:
     return not operator(node).only_moves and node.op not in _PICKS
 
 
-def _hands_on(node: Node) -> bool:
+def _propagates(node: Node) -> bool:
     """Whether a node moves, maps or reduces its operands' elements, rather than mixing them by weights."""
     row = operator(node)
     return row.family is not Family.OTHER or bool(row.linearity) or not rounds(node) or node.op in _CARRIERS
@@ -90,7 +90,7 @@ def is_sensitive(value: Value) -> bool:
     levels = walks.levels([value], lambda current: [each for use in current.uses for each in _carriers(*use)])
     for level in itertools.islice(levels, _REACH):
         count += len(level)
-        if count > _WIDEST_SEARCH:
+        if count > _MOST_VALUES:
             break
         if any(_jumps(reader, slot) for current in level for reader, slot in current.uses):
             return True
@@ -110,14 +110,14 @@ def _jumps(node: Node, slot: int) -> bool:
 
 
 def _carriers(node: Node, slot: int) -> Iterator[Value]:
-    """The values to which a node hands on an operand's last bit."""
+    """The values that a change in an operand's last bit propagates to."""
     if node is node.graph.sink:
         if owner := node.graph.owner:
             yield from owner.outputs[slot : slot + 1] if owner.op == "If" else (*owner.outputs, *node.graph.inputs)
         return
     for body in node.subgraphs:
         yield from body.inputs
-    if _hands_on(node):
+    if _propagates(node):
         yield from node.outputs
 
 
@@ -135,10 +135,10 @@ def is_ordinary(constant: Array) -> bool:
 
 
 def is_moderate(shift: Array, dtype: int) -> bool:
-    """Whether a shift may be moved, dropped or multiplied out.
+    """Whether a shift is small enough to be moved, dropped or multiplied out.
 
-    A large one is there to cancel a large mean, or to swallow what it is added to. A moderate one costs a value of
-    magnitude 1 at most a third of its bits.
+    A large shift may cancel a large mean, or absorb what it is added to. A moderate one costs a value of magnitude 1
+    at most a third of its bits.
     """
     return peak(shift) <= _MODERATE.get(dtype, _MODERATE_DOUBLE)
 
@@ -154,7 +154,9 @@ def is_representable(exact: Array, dtype: int, axes: Iterable[int] = ()) -> bool
         size, error = np.abs(exact), np.abs(exact.astype(numpy_dtype) - exact)
     if not np.isfinite(error).all():
         return False
-    slices = [tuple(other for other in range(exact.ndim) if other != axis) for axis in axes if not is_wide(dtype)]
+    slices = [
+        tuple(other for other in range(exact.ndim) if other != axis) for axis in axes if not has_fp32_range(dtype)
+    ]
     epsilon = float(np.finfo(numpy_dtype).eps)
     whole = tuple(range(exact.ndim))
     return all((error.max(rest) <= epsilon * size.max(rest)).all() for rest in slices or [whole])
@@ -168,7 +170,7 @@ def may_rescale(node: Node, factor: float) -> bool:
     factor = abs(factor)
     if not rounds(node):
         return True
-    if is_wide(node.output.dtype):
+    if has_fp32_range(node.output.dtype):
         return 1 / HEADROOM <= factor <= HEADROOM
     if factor <= 1:
         return factor >= _HALF_SHRINK
@@ -177,7 +179,7 @@ def may_rescale(node: Node, factor: float) -> bool:
 
 def cannot_overflow(value: Value) -> bool:
     """Whether a value stays finite, and so does any part of the sum that it is."""
-    return is_wide(value.dtype) or _bound(value) <= _HALF_MAX
+    return has_fp32_range(value.dtype) or _bound(value) <= _HALF_MAX
 
 
 def may_be_infinite(value: Value) -> bool:
@@ -198,7 +200,7 @@ def may_be_infinite(value: Value) -> bool:
 
 def _sources_of_infinity(value: Value) -> list[Value]:
     node = value.producer
-    if not node or node.op in _WITHIN_ONE or not _hands_on(node):
+    if not node or node.op in _WITHIN_ONE or not _propagates(node):
         return []
     return [operand for operand in node.inputs if operand.dtype in FLOATS]
 
@@ -265,7 +267,7 @@ def may_spread_nan(x: Value, positions: int) -> bool:
 
 
 def raw_inputs(x: Value, positions: int = 1) -> set[Value]:
-    """The float inputs whose NaN gets to x before the model itself has spread it by this many positions."""
+    """The float inputs whose NaN reaches x before the model itself has spread it over this many positions."""
     return {source for source, spread in _spreads(x, positions).items() if spread < positions}
 
 
@@ -279,19 +281,19 @@ def _spreads(x: Value, limit: int) -> dict[Value, int]:
 
     The path that spreads it furthest counts, so in `x + conv(x)` that is the convolution.
     """
-    widest, pending = {x: 0}, [x]
+    furthest, pending = {x: 0}, [x]
     while pending:
         value = pending.pop()
         if not (node := value.producer):
             continue
         for operand in node.operands():
-            if not _may_hold_nan(operand) or widest.get(operand) == limit:
+            if not _may_hold_nan(operand) or furthest.get(operand) == limit:
                 continue
-            spread = int(min(widest[value] + _spread_by(node, operand), limit))
-            if spread > widest.get(operand, -1):
-                widest[operand] = spread
+            spread = int(min(furthest[value] + _spread_by(node, operand), limit))
+            if spread > furthest.get(operand, -1):
+                furthest[operand] = spread
                 pending.append(operand)
-    return {value: spread for value, spread in widest.items() if not value.producer and _may_hold_nan(value)}
+    return {value: spread for value, spread in furthest.items() if not value.producer and _may_hold_nan(value)}
 
 
 def _may_hold_nan(value: Value) -> bool:

@@ -59,7 +59,7 @@ def _is_layer(node: Node) -> bool:
 
 
 def _nodes_before_a_layer(nodes: Sequence[Node]) -> set[Node]:
-    """The nodes whose results the model goes on to compute with."""
+    """The nodes whose results reach a later layer."""
     found: set[Node] = set()
     for node in reversed(nodes):
         readers = (reader for value in node.outputs for reader in value.consumers)
@@ -143,6 +143,6 @@ def _moved_axis(node: Node, source: Value, result: Value, facts: OutputFacts) ->
 
 
 def _reshaped_axis(source: Value, result: Value, axis: int) -> int:
-    """Of several axes that the channels are split into, the last."""
+    """Where the channel axis is after a reshape. If it is split into several axes, this is the last of them."""
     stride = product(source.shape[source.rank + axis + 1 :])
     return locate(result.shape, source.shape[axis], stride).axes[-1] - result.rank

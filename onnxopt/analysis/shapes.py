@@ -26,7 +26,7 @@ from onnxopt.symbolic import Atom, Dim, Expr, is_resolved, substitute, symbol, s
 from onnxopt.symbolic.polynomial import from_atom
 
 _UNTYPED = Type()
-_PROOF_ROUNDS = 3  # each may make plain what the last could not see
+_PROOF_ROUNDS = 3  # each round may enable further proofs
 
 
 def _better(a: Dim, b: Dim) -> Dim:
@@ -34,7 +34,7 @@ def _better(a: Dim, b: Dim) -> Dim:
 
 
 def merge(a: Type, b: Type) -> Type:
-    """The best of two true types of one value; `a` where they are as good."""
+    """Combine two valid types of one value into the most precise one. A tie goes to `a`."""
     if a == b or b == _UNTYPED:
         return a
     shape, data = b.shape if a.shape is None else a.shape, b.data if a.data is None else a.data
@@ -137,7 +137,7 @@ class Shapes:
         return changed
 
     def refine(self, value: Value, known: Type) -> bool:
-        """Add to what is known of a value. Says whether that is news."""
+        """Merge a type into a value's own. Says whether that changed it."""
         if value.type != _UNTYPED:
             known = merge(value.type, known)
         if known == value.type:
@@ -146,10 +146,10 @@ class Shapes:
         return True
 
     def forget_plans(self, graph: Graph) -> bool:
-        """Drop all types of a model if inference alone would spell some size otherwise, and still know every rank.
+        """Discard all types if fresh inference would express some size differently, and still know every rank.
 
-        Rewrites keep the types that they planned for, which whoever reads the saved model does not have.
-        Says whether they were dropped, and must be inferred again.
+        Rewrites record the types that they planned, which a reader of the saved model does not have.
+        Says whether they were discarded, and must be inferred again.
         """
         values = [value for value in _defined(graph) if value not in graph.inputs]
         planned = [value.type for value in values]

@@ -1,4 +1,4 @@
-"""Collects what a typed model asks of its inputs' sizes."""
+"""Collects the constraints that a typed model puts on the sizes of its inputs."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def describe(node: Node) -> str:
 def _visit(
     graph: Graph, scope: _Scope, body: Callable[[Node], Graph | None], seen: set[Hashable]
 ) -> Iterator[tuple[Node, _Scope]]:
-    """Like layers ask the same, so only the first is visited. A Gather looks further than its operands' types."""
+    """Nodes of equal types are visited once, except Concat and Gather, whose constraints depend on more."""
     for node in graph.sorted():
         key = node.op, scope, *(v.type for v in (*node.inputs, *node.outputs))
         if key in seen and node.op not in ("Concat", "Gather") and not node.subgraphs:
@@ -81,7 +81,7 @@ def _visit(
 
 
 def _subgraphs(node: Node, scope: _Scope) -> Iterator[tuple[Graph, _Scope]]:
-    """A branch that sizes choose asks nothing of them: it runs only where they suit it."""
+    """The subgraphs that constrain sizes. A branch that is chosen by sizes does not, since it runs only if they fit."""
     if node.op == "If" and (taken := taken_branch(node)):
         yield taken, scope
     elif node.op == "If" and (flag := _flag(node)):
@@ -114,7 +114,7 @@ def _follows_sizes(condition: Value) -> bool:
 
 def _constraints(node: Node, scope: _Scope) -> Iterator[Constraint]:
     with contextlib.suppress(NotConstant, UnknownRank, *MALFORMED):
-        for bare in filter(_bears_on_inputs, constraints_of(node)):
+        for bare in filter(_constrains_inputs, constraints_of(node)):
             constraint = replace(bare, strength=scope.strength, when=scope.when, node=scope.call or describe(node))
             yield constraint
             # Of two sizes that are in order for all inputs, such as min(n, 1) and n, one may be meant to be 1.
@@ -123,7 +123,7 @@ def _constraints(node: Node, scope: _Scope) -> Iterator[Constraint]:
                 yield replace(constraint, relation=Relation.EQUAL, strength=Strength.INTENDED)
 
 
-def _bears_on_inputs(constraint: Constraint) -> bool:
+def _constrains_inputs(constraint: Constraint) -> bool:
     left, right = constraint.left, constraint.right
     if left == right or not (constraint.symbols and is_resolved(left) and is_resolved(right)):
         return False

@@ -30,7 +30,7 @@ class _Bounds(NamedTuple):
 
 
 def sole_element(value: Value, depth: int = _DEPTH) -> Array | None:
-    """The number that all of a value's elements are, as a scalar, if that can be shown."""
+    """The scalar that every element of a value equals, if that can be proven."""
     if value.const:
         if not 0 < value.const.size <= _MOST_ELEMENTS:
             return None

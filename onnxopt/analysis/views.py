@@ -37,10 +37,10 @@ def view_strides(node: Node, source: Strides | None) -> Strides | None:
 def views(model: Model) -> dict[Node, bool]:
     """For each shuffle, Slice, Split and Expand of a typed model: True if it is a view, False if it needs a copy."""
     laid_out: dict[Value, Strides] = {}
-    verdicts = {}
+    is_view = {}
     for node in filter(may_view, model.graph.walk()):
         result = view_strides(node, laid_out.get(node.inputs[0]))
-        verdicts[node] = result is not None
+        is_view[node] = result is not None
         if result is not None:
             laid_out |= dict.fromkeys(node.outputs, result)
-    return verdicts
+    return is_view

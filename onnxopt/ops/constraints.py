@@ -125,7 +125,7 @@ def _split(node: Node) -> Constraints:
 
 
 def _reshape(node: Node) -> Constraints:
-    """The sizes that both shapes have are left out, so that what remains says which dimension is at fault."""
+    """Sizes that both shapes have are left out, so that a conflict names the dimension at fault."""
     before, after = list(node.inputs[0].shape), []
     for dim in node.output.shape:
         if dim in before:
@@ -174,7 +174,7 @@ def _greatest(indices: Value, depth: int = _MOST_ARITHMETIC) -> Dim | None:
 
 
 def _gather(node: Node) -> Constraints:
-    """The terms that both sides have cancel, as the rows before the last do in a flattened mask."""
+    """Terms on both sides cancel. In a flattened mask, for example, all rows but the last do."""
     if (greatest := _greatest(node.inputs[1])) is not None:
         excess = terms_of(greatest + 1 - node.inputs[0].shape[axis_of(node)]).items()
         needed, available = (from_terms({m: k * sign for m, k in excess if k * sign > 0}) for sign in (1, -1))

@@ -17,7 +17,7 @@ from onnxopt.symbolic import Shape, product
 
 SHUFFLE_OPS = ("Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 LONGEST_CHAIN = 16  # chains that do not merge are followed this far, which keeps the work linear
-_MOST_STRETCHED = 1 << 13  # elements
+_MOST_EXPANDED = 1 << 13  # elements
 
 
 class Crossing(NamedTuple):
@@ -85,7 +85,9 @@ def cross(node: Node, seed: int, shuffle: Shuffle) -> Crossing:
         try:
             return _labelled(node, description, [value.type.shape for value in values], seed, shuffle)
         except Blocked:
-            for signature in _stretched(node, description.signature) if row.family is Family.BROADCAST else ():
+            for signature in (
+                _with_expanded_constants(node, description.signature) if row.family is Family.BROADCAST else ()
+            ):
                 with contextlib.suppress(Blocked):
                     shapes = [operand and operand.shape for operand in signature.operands]
                     return _labelled(node, description._replace(signature=signature), shapes, seed, shuffle)
@@ -94,13 +96,13 @@ def cross(node: Node, seed: int, shuffle: Shuffle) -> Crossing:
         raise Blocked(str(cause)) from None
 
 
-def _stretched(node: Node, signature: Signature) -> Iterator[Signature]:
+def _with_expanded_constants(node: Node, signature: Signature) -> Iterator[Signature]:
     """An elementwise operator with its constants broadcast over ever more of the last axes, while they are small."""
     result = signature.operands[-1]
     varying = {slot: value.rank for slot, value in enumerate(node.inputs) if value.const and value.const.size > 1}
     for rank in range(1, node.output.rank + 1) if result and varying else ():
         assert result is not None
-        if not isinstance(size := product(result.shape[-rank:]), int) or size > _MOST_STRETCHED:
+        if not isinstance(size := product(result.shape[-rank:]), int) or size > _MOST_EXPANDED:
             return
         operands = list(signature.operands)
         for slot, own in varying.items():

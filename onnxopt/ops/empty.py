@@ -54,7 +54,7 @@ def _squeezed(node: Node) -> Shape:
 
 
 def _beside_inferred(node: Node) -> Shape:
-    """A Reshape cannot work out a -1 beside a size of 0."""
+    """A Reshape cannot infer a -1 if another size is 0."""
     target = elements(node.inputs[1])
     if -1 not in target:
         return ()
@@ -92,5 +92,5 @@ def needed_sizes(node: Node) -> Shape:
 
 
 def risky_sizes(node: Node) -> Shape:
-    """The sizes at which the node may fail if they are 0: those that it needs, and some that prove nothing."""
+    """The sizes at which the node may fail if they are 0. Unlike `needed_sizes`, these prove nothing about a run."""
     return _look_up(_RISKS, node)

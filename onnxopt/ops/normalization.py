@@ -38,7 +38,7 @@ class Normalization(NamedTuple):
         return self.axes == tuple(range(rank - len(self.axes), rank))
 
     def build(self, b: Builder, x: Value, scale: Value = ABSENT, bias: Value = ABSENT) -> Value:
-        """The standard operator where that can say it, and otherwise a composite that is spelled out at the end."""
+        """Build the standard operator if it can express this, and otherwise a composite that is lowered at the end."""
         op, normalized = _STANDARD[self.centered], x.shape[self.axes[0] :]
         fits = scale and all(value.shape == normalized for value in (scale, bias) if value)
         if fits and b.has(op) and self.is_trailing(x.rank) and (self.centered or not bias):

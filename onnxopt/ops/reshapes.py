@@ -46,7 +46,7 @@ def left_over(shape: Shape, others: Sequence[Dim]) -> Dim:
 
 
 def _means_itself(dim: Dim, shape: Shape | None) -> bool:
-    """Whether a computed size can be 0 or -1, which a Reshape reads otherwise, only when some tensor is empty."""
+    """Whether a computed size in a Reshape's target can be 0 or -1, which are special, only if some tensor is empty."""
     if less_equal(1, substitute(dim, lambda leaf: from_atom(leaf) + 1)):
         return True
     if shape is None or 0 in shape:

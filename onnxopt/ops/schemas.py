@@ -42,29 +42,29 @@ def from_type_proto(proto: TypeProto, dim_for: Callable[[int, str], Dim]) -> Typ
     return Type(tensor.elem_type, shape)
 
 
-def _to_type_proto(known: Type, spell: Callable[[Dim], int | str]) -> TypeProto:
+def _to_type_proto(known: Type, stand_in: Callable[[Dim], int | str]) -> TypeProto:
     if known.container:
         return TypeProto.FromString(known.container)
-    dims = [dim if isinstance(dim, int) else spell(dim) for dim in known.shape or ()]
+    dims = [dim if isinstance(dim, int) else stand_in(dim) for dim in known.shape or ()]
     return helper.make_tensor_type_proto(known.dtype, None if known.shape is None else dims)
 
 
 def _ask(
-    node: Node, definition: defs.OpSchema, opsets: Mapping[str, int], spelling: Mapping[Dim, int | str]
+    node: Node, definition: defs.OpSchema, opsets: Mapping[str, int], stand_ins: Mapping[Dim, int | str]
 ) -> list[Type]:
     """The schema's answer, when each symbolic dimension is given as a name or a number."""
     inputs = [f"in{slot}" if value else "" for slot, value in enumerate(node.inputs)]
     outputs = [f"out{slot}" if value.name != "" else "" for slot, value in enumerate(node.outputs)]
     node_proto(node, inputs, outputs, proto := onnx.NodeProto())
     named = [(label, value) for label, value in zip(inputs, node.inputs, strict=True) if value]
-    types = {label: _to_type_proto(value.type, spelling.__getitem__) for label, value in named}
+    types = {label: _to_type_proto(value.type, stand_ins.__getitem__) for label, value in named}
     data = {label: v.const.to_proto() for label, v in named if v.const and v.const.size <= MAX_ELEMENTS}
     imports = [helper.make_opsetid(*entry) for entry in opsets.items()]
     try:
         inferred = shape_inference.infer_node_outputs(definition, proto, types, data, opset_imports=imports)
     except (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError):
         return []
-    dims = {label: dim for dim, label in spelling.items()}
+    dims = {label: dim for dim, label in stand_ins.items()}
     return [
         from_type_proto(inferred[label], lambda _, label: dims.get(label) or unknown()) if label in inferred else Type()
         for label in outputs
@@ -72,7 +72,7 @@ def _ask(
 
 
 def _confirmed(answer: Type, probed: Type) -> Type:
-    """Some schemas take a named size for 0, so a size stands only if the answer for plain numbers bears it out."""
+    """Some schemas treat a named size as 0. So a size is kept only if the answer for numeric sizes agrees with it."""
     if answer.shape is None:
         return answer
     if probed.shape is None or len(probed.shape) != len(answer.shape):

@@ -1,4 +1,4 @@
-"""MatMul, Gemm and Conv with constant weights, seen alike: a linear map along the channel axis, and a bias."""
+"""One view of MatMul, Gemm and Conv with constant weights: a linear map along the channel axis, and a bias."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from operator import attrgetter
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.analysis.numerics import Unsafe, is_moderate, is_representable, is_wide, peak
+from onnxopt.analysis.numerics import Unsafe, has_fp32_range, is_moderate, is_representable, peak
 from onnxopt.analysis.patterns import is_plain_product
 from onnxopt.graph import ABSENT, Array, Node, Tensor, Value
 from onnxopt.graph.types import FLOATS
@@ -131,7 +131,7 @@ class Projection:
         """
         dtype, working = self.weight.dtype, np.result_type(self.weight.numpy_dtype, np.float32)
         is_ordinary = 1 / _ORDINARY_GAIN <= gain <= _ORDINARY_GAIN
-        if not (is_wide(dtype) and is_ordinary and self.weight.size > _ALWAYS_CHECKED):
+        if not (has_fp32_range(dtype) and is_ordinary and self.weight.size > _ALWAYS_CHECKED):
             weight, *arrays = (tensor.array().astype(np.float64) for tensor in (self.weight, *others))
             with np.errstate(all="ignore"):
                 exact = function(self.matrices(weight), *arrays)
@@ -211,7 +211,7 @@ class Projection:
     def build(self, rw: Rewriter, x: Value | None = None) -> Value:
         """Apply it to x, by default its own input. A MatMul of rank 2 with a bias becomes a Gemm."""
         node, x = self.node, x or self.x
-        if self.bias and not is_wide(self.bias.dtype) and not np.isfinite(self.bias.array()).all():
+        if self.bias and not has_fp32_range(self.bias.dtype) and not np.isfinite(self.bias.array()).all():
             raise Unsafe("the bias would leave its type's range")
         weight = node.inputs[1] if self.weight is node.inputs[1].const else rw.constant(self.weight)
         bias = self._bias_value(rw)

@@ -49,9 +49,9 @@ class Rewriter(Builder):
         self.root: Node | None = None
         """The node being rewritten, whose place in the file and name the new nodes take."""
         self.sweep = 0
-        """Counts the sweeps. What a rule remembers from this one is true if the sweep turns out to change nothing."""
+        """Counts the sweeps. A rule may cache a refusal for one sweep, since the last sweep changes nothing."""
         self.is_nested = False
-        """Whether the rule runs as the follow-up of another, which is reason to look no further than around that."""
+        """Whether the rule runs as the follow-up of another. It should then search only nearby."""
         self._nonempty = Nonempty()
         self._memos: dict[Callable[[], Any], Any] = {}
 
@@ -80,7 +80,7 @@ class Rewriter(Builder):
         return self._nonempty.holds(size, self.graph, self.sweep)
 
     def forget_history(self) -> bool:
-        """Drop what only this run knows of sizes, and a reader of the saved model would not. Says if there was any."""
+        """Discard the sizes that rewrites recorded and that inference would not find. Says whether there were any."""
         graph = self.model.graph
         if not (self.shapes.forget_plans(graph) or self._nonempty.outlives_evidence(graph)):
             return False
@@ -88,7 +88,7 @@ class Rewriter(Builder):
         return True
 
     def added(self, node: Node) -> None:
-        """Type a new node, and refuse the rewrite if the node would fail on an empty tensor that the original takes."""
+        """Type a new node. Refuse the rewrite if the node would fail on an empty tensor that the original accepts."""
         if self.root:
             node.place, node.name = self.root.place, self.root.name
         self.shapes.update(node)
@@ -105,15 +105,15 @@ Apply: TypeAlias = Callable[[Node, Rewriter], Rewrite | Iterator[Rewrite]]
 class Rule:
     """A rewrite of the given operators, or of any if none is given. A generator offers alternatives in turn.
 
-    A rule that pays only by what it makes possible names the passes that reap the gain in `enables`. They run on
-    its result, in that order, before the cost is judged.
+    A rule that pays only by what it makes possible names the passes that realize the gain in `enables`. They run on
+    its result, in that order, before the cost is compared.
     """
 
     apply: Apply
     ops: tuple[str, ...]
     enables: tuple[str, ...] = ()
     growth: float = 0
-    """By what share it may enlarge the constants that it replaces, beyond GROWTH_BYTES. Only judged rules are held."""
+    """The share by which a cost-guarded rule may enlarge the constants that it replaces, beyond GROWTH_BYTES."""
 
     @property
     def name(self) -> str:
@@ -125,7 +125,7 @@ def rule(*ops: str, enables: tuple[str, ...] = (), growth: float = 0) -> Callabl
 
 
 def regrouping(apply: Callable[[Node, Rewriter], Rewrite]) -> Callable[[Node, Rewriter], Rewrite]:
-    """Mark a rule whose results round differently, so that it leaves alone a value whose last bit matters."""
+    """Mark a rule whose results round differently. It is refused where the last bit of a result matters."""
 
     @functools.wraps(apply)
     def guarded(node: Node, rw: Rewriter) -> Rewrite:
@@ -143,28 +143,28 @@ def regrouping(apply: Callable[[Node, Rewriter], Rewrite]) -> Callable[[Node, Re
 class Phase(enum.Enum):
     """What kind of work a pass does. The pipeline says when each phase runs."""
 
-    CLEANUP = "normal forms, which are kept up through every stage"
+    CLEANUP = "canonicalization, which runs in every stage"
     LEGALIZE = "exact rewrites of what the target cannot run"
-    RECOGNIZE = "from the exporters' many spellings to one composite operator each"
-    ROLL_UP = "several operators into one, such as an unrolled recurrence, before other rules take them apart"
-    FOLD = "linear operators, which see through shuffles and so need not wait for them"
-    LAYOUT = "reshapes and transposes"
-    RETYPE = "the element types that the target's kernels take, which would hide the weights from earlier rules"
-    MERGE = "several operators into one, which hides the structure that earlier rules look for"
-    SPECIALIZE = "the target's fastest spellings, which hide that structure too"
-    LOWER = "from composite operators to standard ones"
-    REQUANTIZE = "quantized products into the target's form, while their quantizers can still be told"
-    DEQUANTIZE = "integers into floats, which any earlier rule would feel free to round differently"
-    EMULATE = "operators that the target lacks into many, where no cheaper rewrite has removed them"
-    FINISH = "the file's annotations"
+    RECOGNIZE = "the many forms of an activation or a normalization become one composite operator"
+    ROLL_UP = "large patterns such as an unrolled recurrence become one operator, before other rules change them"
+    FOLD = "linear operators are folded together, also across shuffles"
+    LAYOUT = "reshapes and transposes are moved and cancelled"
+    RETYPE = "values get the types that the target's kernels take, which would hide weights from earlier rules"
+    MERGE = "sibling operators are merged, which hides the structure that earlier rules match"
+    SPECIALIZE = "operators take the target's fastest form, which hides that structure too"
+    LOWER = "composite operators are lowered to standard ones"
+    REQUANTIZE = "quantized products take the target's form, while their quantizers are still in the graph"
+    DEQUANTIZE = "integer arithmetic becomes float, after the rules that may round floats differently"
+    EMULATE = "operators that the target lacks are decomposed, if no cheaper rewrite has removed them"
+    FINISH = "the stored shapes are corrected"
 
 
 @dataclass(frozen=True, eq=False)
 class Pass:
     """Rules that users select by one name. This is the one declaration of a pass.
 
-    A `cost_guarded` pass keeps a rewrite only if the target's cost falls. Every other pass moves towards a normal form,
-    and must itself be unable to go on for ever. `bulk` does work on the whole model that would be slow node by node,
+    A `cost_guarded` pass keeps a rewrite only if the target's cost falls. Every other pass canonicalizes,
+    and must terminate by itself. `bulk` does work on the whole model that would be slow node by node,
     before the rules, and returns the number of changes; the journal need not record them.
     """
 

@@ -1,4 +1,4 @@
-"""From symbolic dimensions back to nodes: the least arithmetic that computes them, and the plainest Reshape."""
+"""Builds the fewest nodes that compute symbolic dimensions at run time, and the simplest Reshape to a shape."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _SHAPE_RANGE_OPSET, ALLOW_ZERO_OPSET, _INTEGER_EXTREMA_OPSET = 15, 14, 12
 
 class _Step(NamedTuple):
     op: str
-    operands: tuple[_Recipe, ...]
+    operands: tuple[_Tree, ...]
     attrs: tuple[tuple[str, int], ...] = ()
 
 
@@ -29,15 +29,15 @@ class _Numbers(NamedTuple):
     content: int | tuple[int, ...]
 
 
-_Recipe: TypeAlias = Value | _Numbers | _Step
+_Tree: TypeAlias = Value | _Numbers | _Step
 
 
-class _OutOfReach(Exception):
+class _Unavailable(Exception):
     """No source has a dimension, nor the dimensions that it is made of."""
 
 
 class _Planner:
-    """Writes recipes that read the shapes of `sources`, the earlier the better."""
+    """Plans an expression tree over the shapes of `sources`. It prefers the earlier sources."""
 
     def __init__(self, sources: Sequence[Value], opset: int, scalar: bool) -> None:
         self._opset, self._scalar = opset, scalar
@@ -48,12 +48,12 @@ class _Planner:
                     self._places.setdefault(dim, (source, axis))
         self._whole = {source.type.shape: source for source in reversed(sources)}
 
-    def vector(self, dims: Shape) -> _Recipe:
+    def vector(self, dims: Shape) -> _Tree:
         if self._scalar:
             return self._dim(dims[0])
         if dims in self._whole:
             return _Step("Shape", (self._whole[dims],))
-        parts: list[_Recipe] = []
+        parts: list[_Tree] = []
         for source, group in itertools.groupby(dims, self._source):
             run = list(group)
             if source is not None:
@@ -69,7 +69,7 @@ class _Planner:
     def _source(self, dim: Dim) -> Value | None:
         return self._places[dim][0] if dim in self._places else None
 
-    def _read(self, source: Value, axes: list[int]) -> _Recipe:
+    def _read(self, source: Value, axes: list[int]) -> _Tree:
         whole = _Step("Shape", (source,))
         if self._scalar:
             return _Step("Gather", (whole, _Numbers(axes[0])))
@@ -79,7 +79,7 @@ class _Planner:
             return _Step("Shape", (source,), (("start", axes[0]), ("end", axes[-1] + 1)))
         return _Step("Gather", (whole, _Numbers(tuple(axes))))
 
-    def _dim(self, dim: Dim) -> _Recipe:
+    def _dim(self, dim: Dim) -> _Tree:
         if isinstance(dim, int):
             return _Numbers(dim if self._scalar else (dim,))
         if dim in self._places:
@@ -87,63 +87,63 @@ class _Planner:
             return self._read(source, [axis])
         try:
             return self._function(dim.atom) if dim.atom else self._polynomial(dim)
-        except _OutOfReach:
+        except _Unavailable:
             for known in self._places:
                 for op, factor in (("Mul", divide_exactly(dim, known)), ("Div", divide_exactly(known, dim))):
                     if isinstance(factor, int) and factor > 1:
                         return _Step(op, (self._dim(known), self._dim(factor)))
             raise
 
-    def _polynomial(self, dim: Expr) -> _Recipe:
+    def _polynomial(self, dim: Expr) -> _Tree:
         (monomial, k), *rest = sorted(dim.terms.items(), key=lambda term: term[1] < 0)
         total = self._term(monomial, k)
         for monomial, k in rest:
             total = _Step("Add" if k > 0 else "Sub", (total, self._term(monomial, abs(k))))
         return total
 
-    def _term(self, monomial: Sequence[Atom], k: int) -> _Recipe:
+    def _term(self, monomial: Sequence[Atom], k: int) -> _Tree:
         factors: list[Dim] = [*map(from_atom, monomial), *([k] if k != 1 or not monomial else [])]
         return functools.reduce(lambda a, b: _Step("Mul", (a, b)), map(self._dim, factors))
 
-    def _function(self, atom: Atom) -> _Recipe:
+    def _function(self, atom: Atom) -> _Tree:
         # Div rounds towards zero, which is down only where no operand is negative.
         if atom.kind == "div" and all(less_equal(0, arg) for arg in atom.args):
             return _Step("Div", tuple(map(self._dim, atom.args)))
         if atom.kind in ("min", "max") and self._opset >= _INTEGER_EXTREMA_OPSET:
             return _Step(atom.kind.title(), tuple(map(self._dim, atom.args)))
-        raise _OutOfReach
+        raise _Unavailable
 
 
-def _steps(recipe: _Recipe) -> Iterator[_Step]:
-    if isinstance(recipe, _Step):
-        yield recipe
-        for operand in recipe.operands:
+def _steps(tree: _Tree) -> Iterator[_Step]:
+    if isinstance(tree, _Step):
+        yield tree
+        for operand in tree.operands:
             yield from _steps(operand)
 
 
 def shape_surcharge(source: Value) -> int:
-    """In nodes, what it costs to read the Shape of an inner value: that waits for it, and keeps it from fusing.
+    """The extra cost, in nodes, of reading the Shape of an intermediate value, which keeps that value from fusing.
 
-    The Cast of an input is as good as the input, because legalization puts one there for types that a target lacks.
+    A Cast of an input costs no more than the input, because legalization adds one for types that a target lacks.
     """
     cast = source.made_by("Cast")
     return 3 if (cast.inputs[0] if cast else source).producer else 0
 
 
-def _cost(recipe: _Recipe) -> int:
-    steps = set(_steps(recipe))
+def _cost(tree: _Tree) -> int:
+    steps = set(_steps(tree))
     reads = {step.operands[0] for step in steps if step.op == "Shape"}
     return len(steps) + sum(shape_surcharge(source) for source in reads if isinstance(source, Value))
 
 
-def _build(rw: Rewriter, recipe: _Recipe) -> Value:
-    if isinstance(recipe, Value):
-        return recipe
-    if isinstance(recipe, _Numbers):
-        return rw.ints(recipe.content)
-    inputs = [_build(rw, operand) for operand in recipe.operands]
+def _build(rw: Rewriter, tree: _Tree) -> Value:
+    if isinstance(tree, Value):
+        return tree
+    if isinstance(tree, _Numbers):
+        return rw.ints(tree.content)
+    inputs = [_build(rw, operand) for operand in tree.operands]
     mark = rw.graph.journal.mark()
-    node = rw.node(recipe.op, inputs, 1, dict(recipe.attrs))
+    node = rw.node(tree.op, inputs, 1, dict(tree.attrs))
     if twin := rw.memo(Twins).find(node):
         rw.graph.journal.undo(mark)
     return (twin or node).output
@@ -173,11 +173,11 @@ def materialize(rw: Rewriter, dims: Sequence[Dim], near: Sequence[Value] = (), *
     dims = tuple(dims)
     if not scalar and all(isinstance(dim, int) for dim in dims):
         return rw.ints(dim for dim in dims if isinstance(dim, int))
-    inputs, recipes = _inputs_with(rw, dims), []
+    inputs, trees = _inputs_with(rw, dims), []
     for sources in (inputs, [*inputs, *near], [*near, *inputs]):
-        with contextlib.suppress(_OutOfReach):
-            recipes.append(_Planner(sources, rw.opset, scalar).vector(dims))
-    return _build(rw, min(dict.fromkeys(recipes), key=_cost)) if recipes else None
+        with contextlib.suppress(_Unavailable):
+            trees.append(_Planner(sources, rw.opset, scalar).vector(dims))
+    return _build(rw, min(dict.fromkeys(trees), key=_cost)) if trees else None
 
 
 def computed(rw: Rewriter, dims: Sequence[Dim], *near: Value, scalar: bool = False) -> Value:
@@ -191,7 +191,7 @@ def computed(rw: Rewriter, dims: Sequence[Dim], *near: Value, scalar: bool = Fal
 def _may_leave_open(source: Shape | None, shape: Shape, axis: int, is_nonempty: Callable[[Dim], object]) -> bool:
     """Whether a -1 can stand for one size of a Reshape's result.
 
-    It fails beside a size of 0. And it must not hide the size from whoever infers the model's shapes next.
+    A -1 fails if another size is 0. Shape inference must also still be able to work out the size.
     """
     others = (*shape[:axis], *shape[axis + 1 :])
     if not all(map(is_nonempty, others)):
@@ -242,9 +242,9 @@ def _by_axes(rw: Rewriter, x: Value, shape: Shape) -> Value | None:
 
 
 def plain_reshape(rw: Rewriter, x: Value, shape: Shape) -> Value | None:
-    """Like `reshape`, but None rather than a target that is computed at run time.
+    """Like `reshape`, but None if the target would have to be computed at run time.
 
-    A -1 beside a dynamic size comes last, since a runtime's own shape inference makes little of it.
+    A -1 next to a dynamic size is the last choice, since runtimes infer shapes poorly from it.
     """
 
     def by_constant(is_nonempty: Callable[[Dim], object]) -> Value | None:
@@ -264,7 +264,7 @@ def _is_zero_with(copied: Dim, dim: Dim) -> bool:
 
 
 def _invites_minus_one(rw: Rewriter, entries: Sequence[Dim], shape: Shape) -> bool:
-    """Whether ONNX Runtime would put a -1 for a target's only computed size, beside a copied size that may be 0."""
+    """Whether ONNX Runtime would replace a target's only computed size with -1, which fails if a copied size is 0."""
     symbolic = [entry for entry in entries if isinstance(entry, Expr)]
     copied = [dim for dim, entry in zip(shape, entries, strict=True) if entry == 0]
     return len(symbolic) == 1 and not all(map(rw.is_nonempty, copied))

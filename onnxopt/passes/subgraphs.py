@@ -14,7 +14,10 @@ from onnxopt.passes.rules import Rewriter
 
 
 def declaration(value: Value, original: onnx.ValueInfoProto | None = None) -> onnx.ValueInfoProto:
-    """The original, from which a runtime takes the shape of an empty scan output, unless its rank is not true."""
+    """The declared type of a subgraph's input or output.
+
+    The original is kept unless its rank is wrong, since a runtime takes the shape of an empty scan output from it.
+    """
     rank = None if value.type.shape is None else value.rank
     if original is not None:
         declared = original.type.tensor_type
@@ -26,10 +29,10 @@ def declaration(value: Value, original: onnx.ValueInfoProto | None = None) -> on
 
 
 class Subgraph:
-    """A subgraph in the making, which may start as a copy of another. `copies` maps that one's values to its own."""
+    """Builds a subgraph, which may start as a copy of another. `copies` maps the source's values to the new ones."""
 
     def __init__(self, rw: Rewriter, source: Graph | None = None, bound: Mapping[Value, Value] | None = None) -> None:
-        """The inputs of the source that are `bound` give way to values from outside."""
+        """`bound` replaces some inputs of the source with values from outside."""
         self.rw = rw
         self.graph = Graph(rw.graph.journal, source.shell if source else None)
         self.copies = dict(bound or {})

@@ -37,9 +37,9 @@ class TargetInfo:
         return dict.fromkeys(named, "--keep names a node of it")
 
     def merges_rows(self, x: Value, sizes: ExampleSizes) -> bool:
-        """Whether a product of `x` with weights would merge the rows itself, and then leave out its activation."""
+        """Whether the runtime would flatten `x` itself for a product with weights, and then not fuse the activation."""
         return False
 
     def mean(self, b: Builder, x: Value, axes: Sequence[int]) -> Value:
-        """The best spelling of a mean that keeps its axes, which are counted from the end."""
+        """Build the fastest form of a mean that keeps its axes, which are counted from the end."""
         return b.op("ReduceMean", x, axes=axes)

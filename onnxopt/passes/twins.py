@@ -1,4 +1,4 @@
-"""Finding the node that already computes something, in constant time."""
+"""Finds an existing node that computes the same as another, in constant time."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def _scopes(graph: Graph) -> list[Graph]:
 
 
 class Twins:
-    """Searches an operand's readers where they are few, and else an index of the nodes that were asked about."""
+    """Searches the readers of an operand if it has few, and otherwise an index of the nodes seen so far."""
 
     def __init__(self) -> None:
         self._index: dict[tuple[Graph, Hashable], Node] = {}

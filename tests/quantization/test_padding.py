@@ -5,7 +5,7 @@ import pytest
 
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto
-from onnxopt.precision.quantization.padding import spoilable
+from onnxopt.precision.quantization.padding import padded_values
 from onnxopt.precision.quantization.sites import find_sites
 from tests.passes.programs import program
 from tests.quantization.models import noise, normal, quantized
@@ -58,9 +58,9 @@ def test_a_nan_in_a_real_row_stays_in_that_row():
     assert np.isnan(session(result.model).run(None, given)[0][0]).any(1).tolist() == [False, False, True, False]
 
 
-def spoilable_sites(body):
+def padded_sites(body):
     Shapes(model := from_proto(program(f"{INPUTS}; {body}")))
-    values = spoilable(model.graph)
+    values = padded_values(model.graph)
     return sum(site.x in values for site in find_sites(model.graph, 1))
 
 
@@ -79,7 +79,7 @@ CAUSAL = "Cast<to=9>(Trilu<upper=0>(ConstantOfShape(Slice(Shape(s), [1], [3]))))
     ],
 )
 def test_other_ways_to_a_spoiled_row_are_found(body):
-    assert spoilable_sites(body)
+    assert padded_sites(body)
 
 
 @pytest.mark.parametrize(
@@ -95,4 +95,4 @@ def test_other_ways_to_a_spoiled_row_are_found(body):
     ],
 )
 def test_ordinary_masks_keep_the_fastest_form(body):
-    assert not spoilable_sites(body)
+    assert not padded_sites(body)

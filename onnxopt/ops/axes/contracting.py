@@ -72,7 +72,7 @@ class _Contraction:
         return self._as_matmul(product)
 
     def _require_whole_matrices(self, product: _Product) -> None:
-        """Rows may become batches, but not the last of them, and none of a weight's: that would leave tiny products."""
+        """Refuse to make many tiny products: neither a weight's rows nor the innermost rows may become batch axes."""
         for slot, free in ((product.left, product.rows), (1 - product.left, product.columns)):
             pieces, other = self.arranged.whole(*self.own[slot]), self.node.inputs[1 - slot]
             batched = [piece for axis in product.batch for piece in axis if piece in pieces]
@@ -141,7 +141,7 @@ class _Contraction:
         return _Product(left, batch, rows, arranged.whole(_K), columns)
 
     def _as_gemm(self, product: _Product) -> Rearranged:
-        """The flags absorb any order, so only the seed's order changes."""
+        """transA and transB absorb any order of the operands, so only the seed is reordered."""
         node, arranged, seed = self.node, self.arranged, self.arranged.seed
         free = {product.left: product.rows[0], 1 - product.left: product.columns[0]}
         left = 0 if seed < 2 else product.left

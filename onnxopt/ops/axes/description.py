@@ -14,7 +14,7 @@ Emit: TypeAlias = Callable[[Builder, list[Value]], Sequence[Value]]
 
 
 class Change(enum.IntEnum):
-    """How far a respelled operator is from the kernel that ran before."""
+    """How much a rearranged operator differs from the kernel that ran before."""
 
     NONE = 0
     CONTRACTION = 1

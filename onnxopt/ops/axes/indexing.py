@@ -61,7 +61,7 @@ def trilu(node: Node) -> Description:
 
 
 def slice_(node: Node) -> Description:
-    """With plain ranges along static axes it cuts chunks, and the axes that it takes whole do not matter."""
+    """Unit-step ranges on static axes are chunks, and whole axes move freely. Other Slices are indexed."""
     shape = node.inputs[0].shape
     try:
         ranges = slice_ranges(node)

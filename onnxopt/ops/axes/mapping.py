@@ -35,14 +35,14 @@ def broadcast(node: Node) -> Description:
 def expand(node: Node) -> Description:
     rank = node.output.rank
     signature = Signature(data_operands(node))
-    stretched = [label for label in range(rank) if signature.size(0, label) != signature.size(2, label)]
+    expanded = [label for label in range(rank) if signature.size(0, label) != signature.size(2, label)]
 
     def rearrange(arranged: Arrangement) -> Rearranged:
         axes = arranged.completed(arranged.axes, range(rank))
 
         def size(label: int, k: int) -> Dim:
             split = arranged.splits.get(label, ())
-            return 1 if label not in stretched else split[k] if len(split) > 1 else signature.size(2, label)
+            return 1 if label not in expanded else split[k] if len(split) > 1 else signature.size(2, label)
 
         target = [product(size(*piece) for piece in axis) for axis in axes]
         is_static = all(isinstance(dim, int) for dim in target)

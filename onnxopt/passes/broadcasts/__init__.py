@@ -1,4 +1,4 @@
-"""Copies that are never made: the operator that reads a repeated value broadcasts the original instead."""
+"""Removes copies: the operator that reads a repeated value broadcasts the original instead."""
 
 from onnxopt.passes.broadcasts import implicit
 from onnxopt.passes.rules import Pass, Phase

@@ -28,7 +28,7 @@ _HEAD_AXIS = 1
 def expand_afterwards(node: Node, rw: Rewriter) -> Rewrite | Iterator[Rewrite]:
     """f(expand(x, shape), y) -> expand(f(x, y), shape), for an elementwise f. Often nothing is then left to expand.
 
-    This holds even where only a run can tell which axes are stretched. A ConstantOfShape is an expanded number.
+    This holds even where only a run can tell which axes are expanded. A ConstantOfShape is an expanded number.
     """
     expanded = [value for value in node.inputs if value.made_by("Expand", "ConstantOfShape")]
     expanded = [value for value in dict.fromkeys(expanded) if maps_elements(node, value)]
@@ -87,13 +87,13 @@ def _without_copies(rw: Rewriter, node: Node, slot: int, repetition: Repetition)
 
 
 def _broadcast_to(rw: Rewriter, x: Value, shape: Shape) -> Value:
-    """x with its unit axes stretched to a shape, up to leading unit axes."""
+    """x with its unit axes expanded to a shape, up to leading unit axes."""
     rank = max(x.rank, len(shape))
     have, want = ((1,) * (rank - len(dims)) + dims for dims in (x.shape, shape))
     if have == want:
         return x
     if any(old not in (1, new) for old, new in zip(have, want, strict=True)):
-        raise NotConstant("only a run can tell which axes are stretched")
+        raise NotConstant("only a run can tell which axes are expanded")
     sizes = [1 if old == new else new for old, new in zip(have, want, strict=True)]
     return rw.op("Expand", x, computed(rw, sizes, x))
 

@@ -1,8 +1,8 @@
-"""A value that repeats another, however the repeat is spelled.
+"""Matches a value that repeats another.
 
-Every spelling is a broadcast between two shuffles. Grouped-query attention has keys k[B, 2, L, D] for six heads:
+Every form is a broadcast between two shuffles. Grouped-query attention has keys k[B, 2, L, D] for six heads:
 
-    spelling                               compact            full               shuffle
+    form                                   compact            full               shuffle
     Reshape(Expand(Unsqueeze(k)))          [B, 2, 1, L, D]    [B, 2, 3, L, D]    to [B, 6, L, D]
     Gather(k, [0, 0, 0, 1, 1, 1], axis=1)  [B, 2, 1, L, D]    [B, 2, 3, L, D]    to [B, 6, L, D]
     Tile(k, [1, 3, 1, 1])                  [B, 1, 2, L, D]    [B, 3, 2, L, D]    to [B, 6, L, D]
@@ -47,10 +47,10 @@ class Repetition(NamedTuple):
     @staticmethod
     def of(value: Value) -> Repetition | None:
         node = walks.source(value, *SHUFFLE_OPS).producer
-        if node is None or node.op not in _SPELLINGS:
+        if node is None or node.op not in _MATCHERS:
             return None
         top, shuffle = chain(value)
-        broadcast = _SPELLINGS[node.op](node) if top is node.output else None
+        broadcast = _MATCHERS[node.op](node) if top is node.output else None
         if broadcast is None or broadcast.compact == broadcast.full or 0 in broadcast.full:
             return None
         return Repetition(node.inputs[0], broadcast.compact, Shuffle.reshape(broadcast.full, top.shape).then(shuffle))
@@ -126,7 +126,7 @@ def _concat(node: Node) -> _Broadcast | None:
     return _Broadcast.around(x.shape, axis_of(node), len(node.inputs), 1)
 
 
-_SPELLINGS: dict[str, Callable[[Node], _Broadcast | None]] = {
+_MATCHERS: dict[str, Callable[[Node], _Broadcast | None]] = {
     "Expand": _expand,
     "Tile": _tile,
     "Gather": _gather,

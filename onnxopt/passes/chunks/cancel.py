@@ -65,7 +65,7 @@ def restacked_parts(node: Node, rw: Rewriter) -> Rewrite:
 
 @rule("Split")
 def split_of_concat(node: Node, rw: Rewriter) -> Rewrite:
-    """split(concat(a, b, ...)) -> a Split or Concat for each stretch between the cuts that they share."""
+    """split(concat(a, b, ...)) -> a Split or Concat for each segment between the cuts that they share."""
     axis = axis_of(node)
     if not (source := _along(node.inputs[0], "Concat", axis)):
         return Refusal("it cuts no Concat along the same axis")
@@ -76,11 +76,11 @@ def split_of_concat(node: Node, rw: Rewriter) -> Rewrite:
     shared = [(0, 0), *((count, ends[1][end]) for end, count in ends[0].items() if end in ends[1])]
     if shared[-1] != (len(sides[0]), len(sides[1])) or len(shared) < 3 or len(sides[1]) < len(node.outputs):
         return Refusal("they share no cut")
-    stretches = [(sides[0][a:b], sides[1][i:j]) for (a, i), (b, j) in itertools.pairwise(shared)]
-    if len(source.output.uses) > 1 and any(len(joined) > 1 for joined, _ in stretches):
+    segments = [(sides[0][a:b], sides[1][i:j]) for (a, i), (b, j) in itertools.pairwise(shared)]
+    if len(source.output.uses) > 1 and any(len(joined) > 1 for joined, _ in segments):
         return Refusal("the Concat stays, and would be repeated")
     replacements: dict[Value, Value] = {}
-    for joined, parts in stretches:
+    for joined, parts in segments:
         new_parts = split(rw, concat(rw, joined, axis), axis, sizes_along(parts, axis))
         replacements.update(zip(parts, new_parts, strict=True))
     return replacements

@@ -1,4 +1,4 @@
-"""Chunks and elementwise operators change places."""
+"""Moves Splits and Slices above elementwise operators, or below them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def is_elementwise(node: Node | None) -> bool:
 
 
 class _Plan:
-    """The operands to broadcast and chunk, grown from a value up through the nodes that make it.
+    """The elementwise nodes above a value that can work on chunks, and the operands that must be cut for them.
 
     The axis is counted from the end, as broadcasting aligns it.
     """
@@ -45,7 +45,7 @@ class _Plan:
         return bool(value) and value.rank >= -self.axis and value.shape[self.axis] != 1
 
     def _can_absorb(self, value: Value, readers: set[Node], chunker: Node) -> bool:
-        """An intermediate that something else reads is computed whole anyway, so it is cut and not computed again."""
+        """A value with other readers is computed whole anyway, so it is cut, and its producer is left alone."""
         node = value.producer
         if not node or not is_elementwise(node) or node.graph is not chunker.graph:
             return False

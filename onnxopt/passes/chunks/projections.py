@@ -1,4 +1,4 @@
-"""Chunks and contractions: one wide product and a Split, or several narrow ones."""
+"""Converts between one product followed by a Split, and a separate product for each part."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _form(projection: Projection) -> Hashable:
 
 
 def _order(projection: Projection) -> tuple[int, int, int]:
-    """That of a Concat that reads the results, so that it cancels the Split; and otherwise that of the file."""
+    """The order in which a Concat reads the results, so that it cancels the Split. Otherwise the file's order."""
     slot = next((slot for reader, slot in projection.output.uses if reader.op == "Concat"), _MOST_SIBLINGS)
     return slot, projection.node.place, projection.node.serial
 

@@ -1,4 +1,4 @@
-"""Passes towards a normal form. None needs the cost model, because none can make a model slower."""
+"""Canonicalization. These passes need no cost model, because none can make a model slower."""
 
 from onnxopt.passes.cleanup import (
     branches,
@@ -55,7 +55,7 @@ PASSES = (
             shapes.constant_end,
             shapes.least_arithmetic,
         ),
-        summary="Fold shape arithmetic, or reduce it to its least form",
+        summary="Fold shape arithmetic, or compute it with the fewest nodes",
         phase=Phase.CLEANUP,
     ),
     Pass(

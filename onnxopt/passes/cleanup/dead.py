@@ -1,4 +1,4 @@
-"""Dead code. The engine sweeps up after each rewrite; this removes what was dead from the start, and weights."""
+"""Removes unused nodes and weights. The engine itself removes only the nodes that a rewrite leaves unused."""
 
 from __future__ import annotations
 

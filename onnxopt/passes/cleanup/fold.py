@@ -64,7 +64,7 @@ def _is_foldable(node: Node) -> bool:
 
 
 def _result_bytes(node: Node) -> int:
-    """At most how large the results are; as good as infinite where that is not known."""
+    """An upper bound on the size of the results, which is huge if a size is unknown."""
     tensors = [value.const for value in node.inputs if value.const]
     total = 0
     for value in node.outputs:
@@ -87,7 +87,7 @@ def _growth(nodes: Sequence[Node]) -> int:
 
 
 def _afford(node: Node, rw: Rewriter) -> bool:
-    """Pay for folding a node, alone or along with all other readers of its largest operand."""
+    """Charge a fold to the budget if it fits, alone or with all other readers of its largest operand."""
     budget = rw.memo(_Budget)
     if node in budget.paid or _result_bytes(node) <= FREE_BYTES:
         return True

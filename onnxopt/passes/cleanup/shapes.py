@@ -16,7 +16,7 @@ from onnxopt.passes.shape_nodes import materialize, plain_reshape, shape_surchar
 from onnxopt.symbolic import Dim, Expr, symbols
 
 END = (1 << 63) - 1
-_MAX_CONE = 256  # nodes; any least form is smaller
+_MAX_CONE = 256  # nodes; any minimal form is smaller
 _TAKE_SIZES = (
     "ConstantOfShape",
     "Expand",
@@ -107,9 +107,9 @@ def _is_broadcast(dim: Dim) -> bool:
 
 
 def _origins(source: Value, dims: list[Dim]) -> list[Value]:
-    """The earliest tensors that have those of a tensor's sizes which a broadcast gives, and which `dims` may need.
+    """For each size of `source` that comes from a broadcast and that `dims` may need, the earliest tensor that has it.
 
-    No input has such a size. If all read it where it arises, they share their nodes, and keep no other tensor alive.
+    No input has such a size. Reading it from the earliest tensor lets all readers share one Shape node.
     """
     needed = frozenset().union(*map(symbols, dims))
     origins = []
@@ -126,18 +126,18 @@ def _origins(source: Value, dims: list[Dim]) -> list[Value]:
 
 
 def _read_at_origins(value: Value, dims: list[Dim], rw: Rewriter) -> Value | None:
-    """The same sizes at no greater cost, from fewer tensors that only hand a broadcast size on."""
+    """Compute the same sizes from the tensors where their broadcasts arise, if that costs no more."""
 
-    def handing_on(sources: list[Value]) -> int:
+    def count_indirect(sources: list[Value]) -> int:
         return sum(any(origin is not source for origin in _origins(source, dims)) for source in sources)
 
     cost, sources = _cone(value)
-    if not (count := handing_on(sources)):
+    if not (count := count_indirect(sources)):
         return None
     origins = [origin for source in sources for origin in _origins(source, dims) or [source]]
     if new := _computed_like(value, dims, origins, rw):
         new_cost, new_sources = _cone(new)
-        if new_cost <= cost and handing_on(new_sources) < count:
+        if new_cost <= cost and count_indirect(new_sources) < count:
             return new
     return None
 
@@ -147,22 +147,22 @@ def _computed_like(value: Value, dims: list[Dim], sources: list[Value], rw: Rewr
     return rw.op("Cast", new, to=value.dtype) if new and new.dtype != value.dtype else new
 
 
-class _InVain(set[Hashable]):
-    """The sizes for which a sweep has found no cheaper form. The follow-ups of each trial would ask again."""
+class _AlreadyMinimal(set[Hashable]):
+    """Caches the sizes for which this sweep has found no cheaper form."""
 
 
-def _least_form(value: Value, rw: Rewriter) -> Value:
+def _minimized(value: Value, rw: Rewriter) -> Value:
     if not _is_arithmetic(value) or value.dtype not in (TensorProto.INT64, TensorProto.INT32) or value.rank > 1:
         return value
     cost, sources = _cone(value)
-    in_vain, case = rw.memo(_InVain), (rw.sweep, value.type, cost, *(source.type for source in sources))
+    minimal, case = rw.memo(_AlreadyMinimal), (rw.sweep, value.type, cost, *(source.type for source in sources))
     mark = rw.graph.journal.mark()
     dims = [dim for dim in value.type.data or () if dim is not None]
-    if case not in in_vain:
+    if case not in minimal:
         if (new := _computed_like(value, dims, sources, rw)) and _cone(new)[0] < cost:
             return new
         rw.graph.journal.undo(mark)
-        in_vain.add(case)
+        minimal.add(case)
     if any(map(_is_broadcast, dims)) and (new := _read_at_origins(value, dims, rw)):
         return new
     rw.graph.journal.undo(mark)
@@ -176,7 +176,7 @@ def least_arithmetic(node: Node, rw: Rewriter) -> Rewrite:
         return _NO_ARITHMETIC
     if all(map(_is_arithmetic, node.outputs)) and not any(value in node.graph.outputs for value in node.outputs):
         return _NO_ARITHMETIC
-    inputs = [_least_form(value, rw) for value in node.inputs]
+    inputs = [_minimized(value, rw) for value in node.inputs]
     if inputs == node.inputs:
         return _NO_ARITHMETIC
     return dict(zip(node.outputs, rw.like(node, *inputs).outputs, strict=True))

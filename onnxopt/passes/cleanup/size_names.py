@@ -22,7 +22,7 @@ _OURS = re.compile(r"onnxopt_\d+")
 
 
 class _Names:
-    """One name for each size. Only the symbol that is called by a declared name gets that."""
+    """Gives each size one name. A declared name goes only to the first axis that was declared with it."""
 
     def __init__(self, graph: Graph) -> None:
         inputs = [value.info for value in graph.inputs if value.info]

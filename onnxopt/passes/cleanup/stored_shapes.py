@@ -1,4 +1,4 @@
-"""The shapes stored in the file, which runtimes believe."""
+"""Corrects the shapes that are stored in the file, since runtimes trust them."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ def _results_and_constants(graph: Graph) -> Iterator[Value]:
 
 
 def _reconcile_scan_outputs(loop: Loop, rw: Rewriter) -> int:
-    """Keep ONNX's checker from finding that a scan output's declared size is false, as a rewrite can let it.
+    """Handle scan outputs with a wrong declared size, which ONNX's checker may notice after a rewrite.
 
-    A runtime gives the declared sizes to the result of no trips. Where that may be seen they stay, and a Reshape to
-    the value's own shape hides the true ones. Elsewhere they go.
+    A runtime uses the declared sizes for a loop with no iterations. If that can happen they stay, and a Reshape to the
+    value's own shape hides the true sizes from the checker. Otherwise they are cleared.
     """
     body, changes = loop.body, 0
     for slot, (element, stacked) in enumerate(loop.scans, 1 + len(loop.states)):

@@ -1,4 +1,4 @@
-"""What every rewrite must preserve, whether it is judged by its cost or forced.
+"""What every rewrite must preserve, whether it is cost-guarded or not.
 
 The engine asks each invariant about a whole transaction just before it commits, so no rule needs a guard of its own.
 """

@@ -15,7 +15,7 @@ from onnxopt.passes.rules import Refusal
 
 
 class LoadingSurvives:
-    """A model that comes with the pattern is not held to this, since it is meant for another runtime."""
+    """A model that already has the pattern is exempt, since it is meant for another runtime."""
 
     def __init__(self, graph: Graph) -> None:
         self._is_exempt = any(map(_may_crash, graph.walk()))

@@ -11,7 +11,7 @@ from onnxopt.passes.rules import Refusal
 
 
 class KernelsExist:
-    """A new node may lack only what a replaced node lacked too, since that runtime never ran the model."""
+    """A new node may lack a kernel only if a replaced node did too, since that runtime never ran the model."""
 
     def __init__(self, runtimes: Sequence[Runtime], opset: int) -> None:
         self._runtimes, self._opset = runtimes, opset

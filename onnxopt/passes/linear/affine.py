@@ -1,4 +1,4 @@
-"""Constant scales and shifts, however they are spelled, and how they look on the other side of a shuffle."""
+"""Matches constant scales and shifts in any form, and moves their constants across a shuffle."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def _terms(node: Node, slot: int, constants: list[Array], rank: int) -> tuple[Ar
 
 
 def carried(constant: Array, shuffle: Shuffle) -> Array | None:
-    """The constant that broadcasts against shuffle(x) as this one, of x's rank, does against x."""
+    """Rearrange a constant that broadcasts against x, and has its rank, so that it broadcasts against shuffle(x)."""
     if constant.size == 1:
         return constant.reshape((1,) * len(shuffle.target))
     labels = tuple(range(constant.ndim))

@@ -1,4 +1,4 @@
-"""Biases around attention: Softmax cancels the keys', and the values' comes out whole because its rows sum to 1."""
+"""Removes biases in attention. Softmax cancels the keys' bias, and the values' bias can be added afterwards."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ def _commuting_path(value: Value, scale: float) -> tuple[Value, list[Node]]:
 @rule(*AFFINE_OPS)
 @regrouping
 def into_producer(node: Node, rw: Rewriter) -> Rewrite:
-    """s(x @ W + b) * a + c -> s(x @ W' + b'), through shuffles, and for a scalar a through all it commutes with."""
+    """s(x @ W + b) * a + c -> s(x @ W' + b'). A scalar a also passes operators that commute with it, such as Relu."""
     if (own := Projection.ending_at(node.output)) and own.node.output.rank != 2:
         return Refusal("it is the bias already")
     if not (affine := Affine.of(node)):
@@ -87,14 +87,14 @@ def _run(node: Node) -> tuple[Affine, int] | None:
         if np.prod(np.broadcast_shapes(*shapes)) > max(np.prod(shape) for shape in shapes):
             break
         both = inner.then(total)
-        if not both or not _can_be_spelled(both):
+        if not both or not _fits_type(both):
             break
         total, length = both, length + 1
     return (total, length) if total else None
 
 
-def _can_be_spelled(affine: Affine) -> bool:
-    """Whether the value's own type holds the constants. Each channel counts for a scale, since x may be large there."""
+def _fits_type(affine: Affine) -> bool:
+    """Whether the constants fit x's type. A scale is checked for each channel, since x may be large in any of them."""
     scale, shift, dtype = affine.scale, affine.shift, affine.x.dtype
     holds_scale = scale is None or is_representable(scale.reshape(-1), dtype, axes=[0])
     return holds_scale and (shift is None or is_representable(shift, dtype))
@@ -107,11 +107,11 @@ def merge_run(node: Node, rw: Rewriter) -> Rewrite:
     run = _run(node) if any(value.made_by(*AFFINE_OPS) for value in node.inputs) else None
     if not run or run[1] <= sum(term is not None for term in run[0][1:]):
         return Refusal("there is nothing to merge")
-    return _spelled(rw, run[0])
+    return _as_mul_add(rw, run[0])
 
 
-def _spelled(rw: Rewriter, affine: Affine) -> Value:
-    if not _can_be_spelled(affine):
+def _as_mul_add(rw: Rewriter, affine: Affine) -> Value:
+    if not _fits_type(affine):
         raise Unsafe("the scale or the shift would leave its type's range")
     value, dtype = affine.x, helper.tensor_dtype_to_np_dtype(affine.x.dtype)
     for op, term in zip(("Mul", "Add"), affine[1:], strict=True):
@@ -131,7 +131,7 @@ def as_batch_norm(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it ends no run of scales and shifts of an image")
     if not (vectors := run[0].along(Shuffle.identity(node.output.shape), 1)) or vectors[1] is None:
         return Refusal("it shifts nothing, or not by channel")
-    if not _can_be_spelled(run[0]):
+    if not _fits_type(run[0]):
         return Refusal("the scale or the shift would leave its type's range")
     terms = (1 if vectors[0] is None else vectors[0], vectors[1], 0, 1)
     constants = [rw.constant(np.full(numbers(node.output.shape[1:2]), term, np.float32)) for term in terms]
@@ -144,7 +144,7 @@ def batch_norm_in_any_layout(node: Node, rw: Rewriter) -> Rewrite:
     """BatchNormalization -> x * a + c, which the Transpose before it can cross."""
     if not node.inputs[0].made_by("Transpose") or not (affine := Affine.of(node)):
         return Refusal("it is no constant scale and shift of a transposed value")
-    return _spelled(rw, affine)
+    return _as_mul_add(rw, affine)
 
 
 @rule("Conv")

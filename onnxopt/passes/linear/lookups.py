@@ -68,5 +68,5 @@ def into_table(node: Node, rw: Rewriter) -> Rewrite:
     if f.output.dtype not in FLOATS or table.dtype == TensorProto.STRING:
         return Refusal("on integers or strings, the operator could fail on a row that is never looked up")
     is_composite = f.op == activations.COMPOSITE
-    mapped = activations.spelled(rw, table, **f.attrs) if is_composite else rw.like(f, *operands).output
+    mapped = activations.build(rw, table, **f.attrs) if is_composite else rw.like(f, *operands).output
     return {f.output: rw.like(node, mapped, indices).output}

@@ -1,4 +1,4 @@
-"""What is added to an attention's scores: nothing where it hides nothing, and otherwise one sum for all layers."""
+"""Drops attention masks that hide nothing, and sums the others once for all layers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxopt.analysis.attention import leads_to_softmax
-from onnxopt.analysis.numerics import is_moderate, is_wide
+from onnxopt.analysis.numerics import has_fp32_range, is_moderate
 from onnxopt.analysis.uniform import sole_element
 from onnxopt.graph import Node, Value
 from onnxopt.layout import Shuffle
@@ -81,7 +81,7 @@ def _scores_slot(add: Node) -> int | None:
 
 
 def _may_cancel(addend: Value) -> bool:
-    """A mask is far below zero and swallows the scores in any order. A constant far above zero could undo that."""
+    """A very negative mask absorbs the scores in any order of addition, unless a large positive constant cancels it."""
     return bool(addend.const and not is_moderate(np.maximum(addend.const.array(), 0), addend.dtype))
 
 
@@ -91,7 +91,7 @@ def sum_masks_first(node: Node, rw: Rewriter) -> Rewrite:
     """softmax(s(x + a) + b) -> softmax(s(x) + (s(a) + b)), in all the layers that add the same a and b."""
     if not (own := _TwoAddends.of(node)):
         return Refusal("it is not the second addend of any scores")
-    if not is_wide(node.output.dtype) or _may_cancel(own.first) or _may_cancel(own.second):
+    if not has_fp32_range(node.output.dtype) or _may_cancel(own.first) or _may_cancel(own.second):
         return Refusal("the addends could overflow or cancel")
     first = shuffled(rw, own.first, own.first_view) if own.first_view else own.first
     total = rw.op("Add", first, own.second)

@@ -1,4 +1,8 @@
-"""Projections of a LayerNorm need no bias: the normalized row has mean 0, so its mean can carry a constant."""
+"""Removes the biases of projections of a LayerNorm.
+
+A normalized row has mean 0. So adding a constant to all of it, and a matching offset to each column of the weights,
+adds any bias to the product.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.passes.shuffles.chains import replayed
 
 _MEAN = 0.25  # small enough to cost z no precision, and large enough not to magnify the rounding of its sum
-_SCALE = 2  # exact; a scale of 1 would be cleaned away, and ONNX Runtime needs it to see a spelled-out LayerNorm
+_SCALE = 2  # exact; a scale of 1 would be cleaned away, and ONNX Runtime needs it to see a decomposed LayerNorm
 _LONGEST_PATH, _MOST_READERS = 6, 8
 
 

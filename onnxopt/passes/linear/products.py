@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxopt.analysis.numerics import is_wide, may_be_infinite
+from onnxopt.analysis.numerics import has_fp32_range, may_be_infinite
 from onnxopt.graph import Node, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import reduced_axes
@@ -10,12 +10,12 @@ from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
 from onnxopt.passes.shuffles.chains import reshaped
 
 
-def _is_wide_float(value: Value) -> bool:
-    return value.dtype in FLOATS and is_wide(value.dtype)
+def _is_float_with_fp32_range(value: Value) -> bool:
+    return value.dtype in FLOATS and has_fp32_range(value.dtype)
 
 
 def _inner_product(outer: Node, slot: int) -> Node | None:
-    """The product of matrices that only one operand of another reads."""
+    """The MatMul that makes one operand of `outer`, if nothing else reads it and no operand is a vector."""
     inner = outer.inputs[slot].made_by("MatMul") if len(outer.inputs[slot].uses) == 1 else None
     is_of_matrices = inner and min(value.rank for value in (*inner.inputs, *outer.inputs)) > 1
     return inner if is_of_matrices and inner and inner.graph is outer.graph else None
@@ -33,7 +33,7 @@ def _regrouped(node: Node, rw: Rewriter, slot: int) -> Rewrite:
     left_first, right_first = m * n * (k + p), k * p * (m + n)
     if (left_first >= right_first) if slot else (right_first >= left_first):
         return Refusal("the other order takes no fewer multiplications")
-    if not _is_wide_float(node.output) or any(map(may_be_infinite, (a, b, c))):
+    if not _is_float_with_fp32_range(node.output) or any(map(may_be_infinite, (a, b, c))):
         return Refusal("the other partial product could leave its type's range")
     return rw.op("MatMul", rw.op("MatMul", a, b), c) if slot else rw.op("MatMul", a, rw.op("MatMul", b, c))
 
@@ -69,7 +69,7 @@ def merge_reductions(node: Node, rw: Rewriter) -> Rewrite:
     inner = node.inputs[0].made_by(node.op) if len(node.inputs[0].uses) == 1 else None
     if not inner:
         return Refusal("it follows no like reduction")
-    if node.op in ("ReduceMean", "ReduceSum") and not _is_wide_float(node.output):
+    if node.op in ("ReduceMean", "ReduceSum") and not _is_float_with_fp32_range(node.output):
         return Refusal("the longer sum could leave its type's range, or round differently")
     x, first = inner.inputs[0], reduced_axes(inner)
     remaining = [axis for axis in range(x.rank) if inner.output.rank == x.rank or axis not in first]

@@ -1,4 +1,4 @@
-"""A number that scales a product of activations may stand anywhere around it, so it goes to the smaller operand."""
+"""Moves the scalar factors around a product of activations to its smaller operand."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One computation has many spellings. These passes recognize it however it is written, and make it one operator."""
+"""Recognizes a computation in any of the forms that exporters give it, and makes it one operator."""
 
 from onnxopt.passes.recognition import activations, nan_guards, norms, recurrences
 from onnxopt.passes.rules import Pass, Phase
@@ -7,7 +7,7 @@ PASSES = (
     Pass(
         "activations",
         (activations.recognize,),
-        summary="Recognize GELU, SiLU and HardSwish, and spell them as the runtimes fuse them",
+        summary="Recognize GELU, SiLU and HardSwish, and write them in the form that runtimes fuse",
         phase=Phase.RECOGNIZE,
     ),
     Pass(
@@ -18,7 +18,7 @@ PASSES = (
             norms.absorb_casts,
             norms.recognize_softmax,
         ),
-        summary="Recognize LayerNorm, RMSNorm and Softmax, and spell them as the runtimes fuse them",
+        summary="Recognize LayerNorm, RMSNorm and Softmax, and write them in the form that runtimes fuse",
         phase=Phase.RECOGNIZE,
     ),
     Pass(

@@ -1,4 +1,4 @@
-"""GELU, SiLU and HardSwish: each is x times a gate, and is one node until the end."""
+"""Recognizes GELU, SiLU and HardSwish. Each is x times a gate, and stays one node until it is lowered."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from onnx import TensorProto
 
-from onnxopt.analysis.numerics import is_representable, is_wide
+from onnxopt.analysis.numerics import has_fp32_range, is_representable
 from onnxopt.graph import Builder, Node, Value, parameter
 from onnxopt.passes.recognition.polynomials import ARITHMETIC, Polynomial, expand, expand_operand, matches, variables
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
@@ -19,7 +19,7 @@ _LONGEST_TAIL = 5
 
 
 def _gate(node: Node, x: Value, argument: Polynomial) -> tuple[str, float, Polynomial] | None:
-    """The activation that a node could be the gate of: its name, its parameter, and its value in x and the gate."""
+    """If a node is the gate of an activation: its name, its parameter, and its result as a polynomial in x and gate."""
     gate, dtype = node.output, x.dtype
     halves: Polynomial = {(x,): 0.5, (x, gate): 0.5}
     match node.op:
@@ -63,13 +63,13 @@ def recognize(node: Node, rw: Rewriter) -> Rewrite:
             if result.type.shape == x.type.shape is not None and matches(expand(result), wanted, x.dtype):
                 is_standard = function != "silu" and rw.has("HardSwish" if function == "hardswish" else "Gelu")
                 if is_standard:
-                    return {result: spelled(rw, x, function, alpha)}
+                    return {result: build(rw, x, function, alpha)}
                 return {result: rw.op(COMPOSITE, x, function=function, alpha=float(alpha))}
     return Refusal("it gates nothing known")
 
 
-def spelled(b: Builder, x: Value, function: str, alpha: float) -> Value:
-    """The standard operator where the opset has one, and otherwise the operand order that ONNX Runtime fuses."""
+def build(b: Builder, x: Value, function: str, alpha: float) -> Value:
+    """Build an activation as the opset's operator, or else from its parts in the order that ONNX Runtime fuses."""
 
     def times(value: Value, number: float) -> Value:
         return value if number == 1 else b.op("Mul", value, b.scalar(number, x.dtype))
@@ -83,7 +83,7 @@ def spelled(b: Builder, x: Value, function: str, alpha: float) -> Value:
     one = b.scalar(1, x.dtype)
     if function == "gelu":
         gate = b.op("Erf", b.op("Div", x, b.scalar(math.sqrt(2), x.dtype)))
-        if is_wide(x.dtype):
+        if has_fp32_range(x.dtype):
             return times(b.op("Mul", x, b.op("Add", gate, one)), 0.5)
         return b.op("Mul", times(x, 0.5), b.op("Add", gate, one))  # 2 x could overflow
     gate = b.op("Tanh", times(b.op("Add", x, times(b.op("Pow", x, b.scalar(3, x.dtype)), _CUBIC)), _SLOPE))
@@ -93,4 +93,4 @@ def spelled(b: Builder, x: Value, function: str, alpha: float) -> Value:
 @rule(COMPOSITE)
 def lower(node: Node, rw: Rewriter) -> Rewrite:
     """The composite -> standard operators."""
-    return spelled(rw, node.inputs[0], **node.attrs)
+    return build(rw, node.inputs[0], **node.attrs)

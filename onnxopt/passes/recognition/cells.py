@@ -89,7 +89,7 @@ class Unrolled(NamedTuple):
 
 
 def _term(value: Value, h: Value) -> ProductSum | None:
-    """A sum of products with an element of its own for each of the state's, and not one that is broadcast."""
+    """The value as a sum of products, if it has the hidden state's shape and so is not broadcast."""
     return product_sum(value) if value.type.shape == h.shape else None
 
 
@@ -140,7 +140,7 @@ def _operands(cell: Cell) -> list[Value]:
 
 
 def _earlier(cell: Cell, read: Callable[[Value], Cell | None]) -> Cell | None:
-    """The step before, if it has the same weights and hands over all its states."""
+    """The previous step, if it has the same weights and its results are this cell's states."""
     steps = (read(value) for value in _operands(cell))
     return next((s for s in steps if s and s.weights == cell.weights and s.results[1:] == cell.states), None)
 
@@ -150,7 +150,7 @@ def _is_recurrent(product: Node, cell: Cell) -> bool:
 
 
 def _inputs_and_hidden_states(steps: Sequence[Cell]) -> tuple[list[Value], list[Value]]:
-    """A hidden state meets the weights that the second step applies to the first one's result."""
+    """A step's hidden state is the operand with the weights that step 2 applies to the result of step 1."""
     first_result = steps[0].results[0]
     recurrent = [{columns for x, columns in gate.products if x is first_result} for gate in steps[1].gates]
     inputs, hidden = [], []

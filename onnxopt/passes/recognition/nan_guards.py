@@ -1,4 +1,4 @@
-"""The guard that exporters put after an attention's Softmax, for rows that a mask hides whole."""
+"""Drops the NaN guard that exporters put after an attention's Softmax for fully masked rows."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def drop_nan_guard(node: Node, rw: Rewriter) -> Rewrite:
 
 
 def _may_catch_nan(guard: Node, product: Node) -> bool:
-    """Whether the guard keeps a NaN from the result. One that is in the values too gets there all the same."""
+    """Whether the guard could keep a NaN out of the result. It cannot if the values have the same NaN."""
     if any(map(may_be_infinite, product.inputs)):
         return True
     if not (sources := raw_inputs(product.inputs[0]) | raw_inputs(product.inputs[1])):

@@ -1,4 +1,4 @@
-"""LayerNorm, RMSNorm and Softmax from their parts, and back to the parts where the opset has no operator."""
+"""Recognizes LayerNorm, RMSNorm and Softmax, and decomposes a normalization again if the opset has no operator."""
 
 from __future__ import annotations
 
@@ -99,7 +99,7 @@ def _radicand(value: Value, *, inverse: bool) -> Value | None:
 
 
 def _is_shared(statistic: Value, *sources: Value) -> bool:
-    """Whether others read a statistic or a step towards it, so that one operator would compute it a second time."""
+    """Whether a statistic, or a value on the way to it, has other readers. Fusing would then compute it twice."""
     while statistic not in sources and statistic.producer:
         if sum(reader.op != "Shape" for reader in statistic.consumers) > 1:
             return True
@@ -145,7 +145,7 @@ def recognize(node: Node, rw: Rewriter) -> Rewrite:
 
 
 def _spread(rw: Rewriter, operand: Value, norm: Normalization, x: Value) -> Value:
-    """A scale or a bias in the shape that the standard operator wants, if it can have it. No scale is ones."""
+    """Broadcast a scale or a bias to the standard operator's shape, if possible. A missing scale becomes ones."""
     shape = x.shape[norm.axes[0] :]
     if not norm.is_trailing(x.rank) or not all(isinstance(dim, int) for dim in shape) or operand.type.shape == shape:
         return operand

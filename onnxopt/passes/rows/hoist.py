@@ -44,11 +44,11 @@ def _alternatives(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
 
 
 def _steps(selection: Selection, rw: Rewriter) -> Iterator[Sequence[Member]]:
-    """The parts of the region to try. What one leaves is tried afterwards, and so has to pay by itself.
+    """The parts of the region to try, in order. Each must pay by itself, and the rest is tried again afterwards.
 
-    First comes as much as one selection will do for, then all up to an attention, and then the attention too. Last,
-    a selection that is not worth a kernel before a product may still fuse with the work after it. That is all that a
-    mere reordering can gain.
+    1. As many nodes as need only one selection.
+    2. All nodes up to an attention, and then those with the attention.
+    3. The nodes after the last product, with which the selection may fuse. Only this can pay if it drops no rows.
     """
     if rw.sizes.dim(selection.count) < rw.sizes.dim(selection.size):
         region = Region(selection, stops_at=multiplies_activations)

@@ -92,7 +92,7 @@ def is_contraction(node: Node) -> bool:
 
 
 def lacks_batch(selection: Selection, rows: Rows) -> bool:
-    """Whether a whole batch shares a tensor, from which each item takes other rows."""
+    """Whether each batch item selects its own rows, from a tensor that has no batch axis."""
     return selection.batch != 1 and rows.batch_stride is None
 
 

@@ -61,7 +61,7 @@ class Selection(abc.ABC):
 
     @abc.abstractmethod
     def _take(self, rw: Rewriter, x: Value, rows: Rows) -> Value:
-        """It need only be right up to a reshape."""
+        """Select the rows. The result may have any shape with the right elements in the right order."""
 
     def _as_axis(self, rw: Rewriter, x: Value, rows: Rows) -> tuple[Value, int]:
         """x with the rows along an axis of their own, and that axis."""
@@ -162,7 +162,7 @@ class Batched(Selection):
 
 
 def with_shape(value: Value, shape: Shape) -> Value:
-    """A new value with the shape that was planned for it, where inference may have made up a symbol."""
+    """Give a new value its planned shape, for which inference may have invented a symbol."""
     value.type = value.type._replace(shape=shape)
     return value
 
@@ -191,7 +191,7 @@ def selections(node: Node, rw: Rewriter) -> Iterator[Selection]:
 
 
 def _checks_its_indices(selection: Selection, rw: Rewriter) -> bool:
-    """Where its rows are empty, a GatherElements or GatherND takes indices that are out of range."""
+    """Whether the node fails on an index that is out of range. GatherElements and GatherND do not if rows are empty."""
     row = _quotient(product(selection.node.inputs[0].shape), selection.size * selection.batch)
     return rw.is_nonempty(row)
 

@@ -1,4 +1,4 @@
-"""Removing transposes and reshapes: chains take their normal form, and regions the layout that copies least."""
+"""Removing transposes and reshapes: chains take their canonical form, and regions the layout that copies least."""
 
 from onnxopt.passes.rules import Pass, Phase
 from onnxopt.passes.shuffles import chains, einsum, move
@@ -7,7 +7,7 @@ PASSES = (
     Pass(
         "shuffle-chains",
         (chains.merge_chain, chains.implied_unless_product),
-        summary="Write each chain of reshapes and transposes in its normal form",
+        summary="Write each chain of reshapes and transposes in its canonical form",
         phase=Phase.CLEANUP,
     ),
     Pass(

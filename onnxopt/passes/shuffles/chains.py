@@ -1,4 +1,4 @@
-"""Chains of reshapes and transposes in their normal form."""
+"""Chains of reshapes and transposes in their canonical form."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def reshaped(rw: Rewriter, x: Value, *shape: Dim) -> Value:
 
 
 def viewed(rw: Rewriter, operand: Value, view: Shuffle | None) -> Value:
-    """view(operand), from above any reshapes, so that no new node reads their shapes and keeps them alive."""
+    """view(operand), built from above any reshapes, so that no new node reads their shapes and keeps them alive."""
     if view is None or view.is_identity:
         return operand
     top, above = chain(operand)
@@ -59,12 +59,12 @@ def viewed(rw: Rewriter, operand: Value, view: Shuffle | None) -> Value:
 
 
 def restored(rw: Rewriter, result: Value, view: Shuffle) -> Value:
-    """The value of which the result is a view, up to a reshape."""
+    """Undo a view: the inverse shuffle of a result that was computed in that layout."""
     return shuffled(rw, result, view.inverse()._replace(source=result.shape))
 
 
 def replayed(rw: Rewriter, path: Iterable[Node], value: Value) -> Value:
-    """Copies of some nodes, each reading the one before, and the first this value."""
+    """Apply copies of a chain of nodes to a value."""
     for node in path:
         value = rw.like(node, value).output
     return value
@@ -72,7 +72,7 @@ def replayed(rw: Rewriter, path: Iterable[Node], value: Value) -> Value:
 
 @rule(*SHUFFLE_OPS)
 def merge_chain(node: Node, rw: Rewriter) -> Rewrite:
-    """s_n(... s_1(x)) -> the normal form, when that has fewer transposes, or as many and fewer nodes."""
+    """s_n(... s_1(x)) -> the canonical form, when that has fewer transposes, or as many and fewer nodes."""
     total, top = as_shuffle(node), node
     if total is None:
         return Refusal("its shapes are not known")
@@ -88,7 +88,7 @@ def merge_chain(node: Node, rw: Rewriter) -> Rewrite:
         if not is_shared:
             transposes += top.op == "Transpose"
             length += 1
-    return Refusal("it is in normal form")
+    return Refusal("it is in canonical form")
 
 
 @rule(*SHUFFLE_OPS)
@@ -114,7 +114,7 @@ def _broadcasts(node: Node, x: Value) -> bool:
 
 @rule(*SHUFFLE_OPS)
 def implied_unless_product(node: Node, rw: Rewriter) -> Rewrite:
-    """A reshape that broadcasting implies goes, except after a product, which may do better to take the rank."""
+    """Drop a reshape that broadcasting implies. After a product, the cost model decides whether to do so."""
     if node.inputs[0].made_by("MatMul", "Gemm") or not _is_implied(node):
         return Refusal("a reader needs it, or the cost model decides")
     return node.inputs[0]

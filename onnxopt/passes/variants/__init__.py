@@ -1,4 +1,4 @@
-"""Other spellings of a computation, which more than one runtime may run better. The cost model decides."""
+"""Other forms of a computation, which more than one runtime may run faster. The cost model decides."""
 
 from onnxopt.passes.linear import folding
 from onnxopt.passes.recognition import norms
@@ -17,7 +17,7 @@ PASSES = (
     Pass(
         "conv-2d",
         (convolutions.along_width, convolutions.transposed_as_plain),
-        summary="Spell 1-D and transposed convolutions as plain 2-D ones",
+        summary="Write 1-D and transposed convolutions as plain 2-D ones",
         phase=Phase.SPECIALIZE,
         cost_guarded=True,
         optional=True,
@@ -25,7 +25,7 @@ PASSES = (
     Pass(
         "batch-norm",
         (folding.as_batch_norm,),
-        summary="Spell a scale and shift between Convs as BatchNormalization",
+        summary="Write a scale and shift between Convs as BatchNormalization",
         phase=Phase.SPECIALIZE,
         cost_guarded=True,
         optional=True,
@@ -33,7 +33,7 @@ PASSES = (
     Pass(
         "residual-sum",
         (norms.residual_as_sum,),
-        summary="Spell the residual Add before a LayerNorm as Sum",
+        summary="Write the residual Add before a LayerNorm as Sum",
         phase=Phase.SPECIALIZE,
         cost_guarded=True,
         optional=True,

@@ -43,7 +43,7 @@ def along_width(node: Node, rw: Rewriter) -> Rewrite:
 
 
 def _would_lose_threads(conv: Node, rw: Rewriter) -> bool:
-    """The blocked kernel shares out rows and sets of filters, and the 1-D one parts of the length."""
+    """The blocked kernel divides rows and sets of filters among threads. The 1-D kernel divides the length."""
     batch, filters = map(rw.sizes.dim, conv.output.shape[:2])
     is_one_task = batch == 1 and filters <= _FILTERS_TO_A_TASK and conv_geometry(conv).group == 1
     return is_one_task and work(conv, rw.sizes).flops >= _WORTH_THREADS
@@ -51,7 +51,7 @@ def _would_lose_threads(conv: Node, rw: Rewriter) -> bool:
 
 @rule("ConvTranspose", enables=("shuffles",), growth=1)
 def transposed_as_plain(node: Node, rw: Rewriter) -> Rewrite:
-    """ConvTranspose with stride s -> a Conv for each of the s phases of its result, and a shuffle that weaves them.
+    """ConvTranspose with stride s -> a Conv for each of the s phases of its result, which are then interleaved.
 
     With the taps w0 ... w3 and stride 2, the even results are x correlated with (w2, w0), and the odd with (w3, w1).
     """
@@ -95,6 +95,6 @@ def _by_phases(rw: Rewriter, x: Value, weight: Tensor, bias: Tensor | None, stri
     image = reshaped(rw, x, *x.shape[:2], *one_row, *x.shape[2:])
     y = rw.op("Conv", image, *map(rw.constant, operands), pads=[t - 1 for t in taps * 2])
     n, _, height, width = y.shape
-    woven = Shuffle.transpose((n, *strides, filters, height, width), (0, 3, 4, 1, 5, 2))
+    interleaved = Shuffle.transpose((n, *strides, filters, height, width), (0, 3, 4, 1, 5, 2))
     lengths = (height * strides[0], width * strides[1])[len(one_row) :]
-    return shuffled(rw, y, Shuffle(y.shape, woven.steps, (n, filters, *lengths)))
+    return shuffled(rw, y, Shuffle(y.shape, interleaved.steps, (n, filters, *lengths)))

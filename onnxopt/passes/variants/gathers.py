@@ -1,4 +1,4 @@
-"""Long ways of moving rows about, such as a roll and a window partition, as one Gather."""
+"""Turns a chain of data movements, such as a roll and a window partition, into one Gather."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def _data(node: Node) -> list[Value]:
 
 
 def _cone(result: Value) -> tuple[Value, list[Node]] | None:
-    """The one value that moving nodes make `result` from, and those nodes in order. Nothing else reads them."""
+    """The single source from which data movements make `result`, and those nodes in order. None has other readers."""
     nodes: list[Node] = []
     frontier, found = [result], None
     while len(nodes) < _MOST_NODES:

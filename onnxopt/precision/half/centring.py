@@ -19,7 +19,7 @@ from onnxopt.graph import Array, Node, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import Family, Linearity, operator
 from onnxopt.precision.half.masks import only_softmaxed
-from onnxopt.precision.half.paths import HEAVY, fill_value, is_normalization, rearranges
+from onnxopt.precision.half.paths import CONTRACTIONS, fill_value, is_normalization, rearranges
 from onnxopt.precision.half.recast import FLOAT, Edge
 
 LARGE_MEAN = "its values may have a large mean or size, beside which 16 bits would lose their spread"
@@ -50,9 +50,9 @@ def centring(order: Sequence[Node]) -> dict[Node, str]:
 
 
 def _is_masking(node: Node, raw: set[Value], masks: set[Edge]) -> bool:
-    """Whether it makes or adds a Softmax's mask. The bias of a model's only layer is none."""
+    """Whether it computes or adds a Softmax's mask. The bias of a model's only layer does not count as one."""
     if (node, 0) in masks and node.output not in raw:
-        return not any(each.op in HEAVY and _is_first(each, raw) for each in _before(node, raw))
+        return not any(each.op in CONTRACTIONS and _is_first(each, raw) for each in _before(node, raw))
     *_, last = (node, *_after(node))
     return any(reader.op != "Softmax" and (reader, slot) in masks for reader, slot in last.output.uses)
 
@@ -67,8 +67,8 @@ def _shifts_far(node: Node, raw: set[Value]) -> bool:
 
 
 def _common_shift(node: Node) -> float | None:
-    """The one number that a node adds to several channels. A mean that went through weights would differ among them."""
-    is_bias = any(value.made_by(*HEAVY) for value in node.inputs)
+    """The scalar that a node adds to all channels, if any. A mean folded through weights differs by channel."""
+    is_bias = any(value.made_by(*CONTRACTIONS) for value in node.inputs)
     has_one_filter = is_bias and (node.output.type.shape or ())[-1:] == (1,)
     if node.op not in ("Add", "Sub") or has_one_filter:
         return None
@@ -172,15 +172,15 @@ def _keeps_mean(node: Node) -> bool:
 
 
 def _before(node: Node, raw: set[Value]) -> list[Node]:
-    """The nodes that bring a mean to a node, back to an input or through one contraction at most."""
+    """The nodes through which a mean reaches a node: back to an input, or through at most one contraction."""
     found: dict[Node, None] = {}
     raises_mean = (_common_shift(node) or 0) > 0
-    worklist = [(value, node.op in HEAVY or raises_mean) for value in _activations(node)]
+    worklist = [(value, node.op in CONTRACTIONS or raises_mean) for value in _activations(node)]
     while worklist:
         value, has_contracted = worklist.pop()
         if not (maker := value.producer) or maker in found:
             continue
-        contracts = maker.op in HEAVY and not has_contracted and len(_activations(maker)) == 1
+        contracts = maker.op in CONTRACTIONS and not has_contracted and len(_activations(maker)) == 1
         if value in raw or contracts or _keeps_mean(maker):
             found[maker] = None
             worklist += [(operand, has_contracted or contracts) for operand in _activations(maker)]

@@ -23,7 +23,7 @@ from onnxopt.graph.types import FLOATS, bits
 from onnxopt.ops import Family, operator
 from onnxopt.ops.einsum import summed_terms
 from onnxopt.precision.half.paths import (
-    HEAVY,
+    CONTRACTIONS,
     RUNNING,
     SCATTERS,
     between,
@@ -75,7 +75,7 @@ def growing_ends(graph: Graph) -> set[Value]:
 
 
 def _passes_on(node: Node) -> list[Value]:
-    return [] if node.op in HEAVY else keeps_magnitude(node)
+    return [] if node.op in CONTRACTIONS else keeps_magnitude(node)
 
 
 class _Degrees:
@@ -111,7 +111,7 @@ class _Degrees:
                 self._leave(node)
             elif node.outputs:
                 self._learn(node)
-                self._judge(node)
+                self._decide(node)
 
     def _leave(self, node: Node) -> None:
         """A node's results are the last outputs of its subgraphs, since a Loop's body gives its condition first."""
@@ -134,7 +134,7 @@ class _Degrees:
         if degree := self._degree(node, data):
             self._degrees.update(dict.fromkeys(results, degree))
 
-    def _judge(self, node: Node) -> None:
+    def _decide(self, node: Node) -> None:
         operands = [value for value in node.inputs if value.dtype == FLOAT]
         factors = {"Mul": operands, "Div": operands[1:], "Reciprocal": operands}.get(node.op, [])
         counts = [value for value in factors if self._is_integral(value) and abs(self.of(value)) > _SAFE_DEGREE]
@@ -143,7 +143,7 @@ class _Degrees:
         elif node.op == "Mul" and counts and self.of(counts[0]) < 0 and counts[0] in self._tiny:
             self.averaged.append((node, int(node.inputs[0] is counts[0])))
         is_divided = node.op != "Mul" and bool(counts)
-        reads_tiny = not self._tiny.isdisjoint(operands) and (node.op not in HEAVY or _sums_freely(node))
+        reads_tiny = not self._tiny.isdisjoint(operands) and (node.op not in CONTRACTIONS or _sums_dynamic_axis(node))
         if (is_divided or reads_tiny) and self.of(node.output) < -_SAFE_DEGREE:
             self._tiny.update(node.outputs)
         is_large = any(self._as_term(value) > _SAFE_DEGREE for value in operands) or self.of(node.output) > _SAFE_DEGREE
@@ -153,7 +153,7 @@ class _Degrees:
             self.reasons.setdefault(node, GROWS)
 
     def _as_term(self, value: Value) -> float:
-        """A size or a position that is added to data is taken to be scaled to it, as ALiBi's are."""
+        """The degree of an addend. A size or a position counts as 0, as it is scaled to the data (see ALiBi)."""
         return 0 if self._is_integral(value) and value not in self._totals else self.of(value)
 
     def _degree(self, node: Node, data: Sequence[Value]) -> float:
@@ -180,7 +180,7 @@ class _Degrees:
             return _times([first, -self.of(node.inputs[1])])
         if op in _PRODUCTS:
             factors = node.inputs if op == "Einsum" else node.inputs[:2]
-            degree = sum(map(self.of, factors)) + _sums_freely(node) + self._sums_across(node)
+            degree = sum(map(self.of, factors)) + _sums_dynamic_axis(node) + self._sums_across(node)
             return max([degree, *(self._as_term(bias) for bias in node.inputs[len(factors) :] if bias)])
         if op in (*_TOTALS, *RUNNING, *_NORMS):
             terms = 2 * first if op == "ReduceSumSquare" else first
@@ -192,7 +192,7 @@ class _Degrees:
 
     def _sums_across(self, node: Node) -> bool:
         """Whether a MatMul sums probabilities along another axis than the one on which they add up to 1."""
-        if node.op != "MatMul" or not _sums_freely(node):
+        if node.op != "MatMul" or not _sums_dynamic_axis(node):
             return False
         for value, summed in zip(node.inputs, (-1, -2), strict=True):
             shape, swap = value.type.shape or (), value.made_by("Transpose")
@@ -205,7 +205,7 @@ class _Degrees:
 
 
 def _times(degrees: Iterable[float]) -> float:
-    """A sum over a count is a mean, whichever way the axes of the two were counted."""
+    """The degree of a product. A sum divided by a count is a mean, of degree 0, however many axes each one covers."""
     degrees = list(degrees)
     return 0 if max(degrees) >= 1 and min(degrees) <= -1 else sum(degrees)
 
@@ -214,7 +214,7 @@ def _data(node: Node) -> Sequence[Value]:
     """The operands whose magnitudes reach the result."""
     if node.op == "Where":
         return node.inputs[1:]
-    if operator(node).family is Family.BROADCAST or node.op in ("Concat", *HEAVY):
+    if operator(node).family is Family.BROADCAST or node.op in ("Concat", *CONTRACTIONS):
         return [value for value in node.inputs if value]
     if "::" in node.op:
         return [value for value in node.inputs if value.dtype in FLOATS]
@@ -260,8 +260,8 @@ def _is_group_norm(node: Node) -> bool:
     return node.op == "InstanceNormalization" and node.inputs[0].made_by("Reshape") is not None
 
 
-def _sums_freely(node: Node) -> bool:
-    """Whether a contraction sums over a dynamic axis. A head's width is none, though its size may not be known."""
+def _sums_dynamic_axis(node: Node) -> bool:
+    """Whether a contraction sums over a dynamic axis. An attention head's width never counts as one."""
     terms = summed_terms(node)
     if terms is None or isinstance(terms, int):
         return False

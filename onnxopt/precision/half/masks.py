@@ -1,10 +1,10 @@
 """The masks of a Softmax, whose large negative numbers 16 bits either cannot hold, or add too coarsely.
 
-A row that is masked entirely, as left padding makes it, shows the difference. In fp32, `s - 1e9` swallows the scores
+A row that is masked entirely, as left padding makes it, shows the difference. In fp32, `s - 1e9` absorbs the scores
 and the row comes out uniform, while `s - 1e4` keeps them. No one number does both in fp16, and what it does depends on
-whether the runtime rounds the sum. So a mask that is known only at run time is *levelled* in fp32, once for all layers:
+whether the runtime rounds the sum. So a mask that is known only at run time is *shifted* in fp32, once for all layers:
 
-    softmax(s + m) = softmax(s * alive + (m - top))     top = max(m) of each row, and alive = 0 where top swallows s
+    softmax(s + m) = softmax(s * alive + (m - top))     top = max(m) of each row, and alive = 0 where top absorbs s
 
 Where several masks meet the scores one after another, the additions and the Softmax stay in fp32.
 """
@@ -19,8 +19,8 @@ import numpy as np
 from onnxopt.analysis import walks
 from onnxopt.analysis.bodies import body_of
 from onnxopt.graph import Node, Value
-from onnxopt.precision.half.paths import HEAVY, moves
-from onnxopt.precision.half.recast import FLOAT, SWALLOWING, Edge, Mask, data_slots
+from onnxopt.precision.half.paths import CONTRACTIONS, moves
+from onnxopt.precision.half.recast import ABSORBING, FLOAT, Edge, Mask, data_slots
 
 _MASKING = ("Add", "Where")  # like the moves: a huge negative operand gives a huge negative result, or none
 MAKES_MASKS = (*_MASKING, "Div", "Max", "Min", "Mul", "Neg", "ScatterND", "Sub")
@@ -51,16 +51,16 @@ def only_softmaxed(order: Sequence[Node]) -> set[Edge]:
 
 
 class RunTimeMasks(NamedTuple):
-    levelled: dict[Edge, Mask]
+    shifted: dict[Edge, Mask]
     makers: set[Node]
-    """The nodes that compute the levelled masks, which they must do in fp32."""
+    """The nodes that compute the shifted masks, which they must do in fp32."""
     stacked: set[Node]
-    """Each Softmax whose masks cannot be levelled, with the nodes that apply them."""
+    """Each Softmax whose masks cannot be shifted, with the nodes that apply them."""
 
 
-def run_time_masks(order: Sequence[Node], settled: Collection[Value], softmaxed: Collection[Edge]) -> RunTimeMasks:
+def run_time_masks(order: Sequence[Node], from_shapes: Collection[Value], softmaxed: Collection[Edge]) -> RunTimeMasks:
     """How to treat the masks that depend on the inputs' values, and so may hide a whole row."""
-    fills, found = _Fills(order, settled), RunTimeMasks({}, set(), set())
+    fills, found = _Fills(order, from_shapes), RunTimeMasks({}, set(), set())
     for node in order:
         if node.op == "Attention" and node.input(_ATTENTION_MASK) in fills.varying and _has_plain_rows(node):
             edge: Edge | None = (node, _ATTENTION_MASK)
@@ -72,7 +72,7 @@ def run_time_masks(order: Sequence[Node], settled: Collection[Value], softmaxed:
             continue
         if edge and edge in softmaxed and node.graph.opset >= 11:
             mask = edge[0].inputs[edge[1]]
-            found.levelled[edge] = Mask.SWALLOWING if fills.sizes[mask] >= SWALLOWING else Mask.LEVELLED
+            found.shifted[edge] = Mask.ABSORBING if fills.sizes[mask] >= ABSORBING else Mask.SHIFTED
             found.makers.update(fills.makers(mask))
         elif node.op == "Softmax" and node.inputs[0].producer:
             makers = fills.makers(node.inputs[0])
@@ -90,7 +90,7 @@ def _is_fused_by_runtime(edge: Edge, fills: _Fills) -> bool:
 
 
 def _has_plain_rows(attention: Node) -> bool:
-    """Whether the rows of its mask are those of its queries, and the mask alone says what they see."""
+    """Whether the mask has a row for each query, and no causal mask is applied as well."""
     queries, mask = attention.inputs[0], attention.inputs[_ATTENTION_MASK]
     return len(queries.type.shape or ()) == 4 and bool(mask.type.shape) and not attention.attrs.get("is_causal")
 
@@ -98,7 +98,7 @@ def _has_plain_rows(attention: Node) -> bool:
 class _Fills:
     """Follows large constants, and inputs that may hold them, through the arithmetic before each Softmax."""
 
-    def __init__(self, order: Sequence[Node], settled: Collection[Value]) -> None:
+    def __init__(self, order: Sequence[Node], from_shapes: Collection[Value]) -> None:
         self.sizes: dict[Value, float] = {}
         """The largest fill that each value may hold."""
         self.varying: set[Value] = set()
@@ -114,10 +114,10 @@ class _Fills:
             if value.dtype == FLOAT:
                 self._start(value)
         for node in order:
-            if node.op in HEAVY or any(value in self.scores for value in node.inputs if value.dtype == FLOAT):
+            if node.op in CONTRACTIONS or any(value in self.scores for value in node.inputs if value.dtype == FLOAT):
                 self.scores.update(node.outputs)
             if _makes_masks(node) and not wanted.isdisjoint(node.outputs):
-                self._follow(node, settled)
+                self._follow(node, from_shapes)
 
     def _start(self, value: Value) -> None:
         fill = value.made_by("ConstantOfShape")
@@ -130,17 +130,17 @@ class _Fills:
             if not tensor:
                 self.varying.add(value)
 
-    def _follow(self, node: Node, settled: Collection[Value]) -> None:
+    def _follow(self, node: Node, from_shapes: Collection[Value]) -> None:
         if not (filled := [value for value in node.inputs if value in self.sizes]):
             return
         self.sizes.update(dict.fromkeys(node.outputs, max(self.sizes[value] for value in filled)))
         choosers = node.inputs[:1] if node.op == "Where" else [] if node.op == "Add" else node.inputs
-        is_chosen = any(value and not (value.const or value in settled or value in filled) for value in choosers)
+        is_chosen = any(value and not (value.const or value in from_shapes or value in filled) for value in choosers)
         if is_chosen or not self.varying.isdisjoint(filled):
             self.varying.update(node.outputs)
 
     def is_one_choice(self, value: Value) -> bool:
-        """Whether it is scores or one constant. That stays one number in any type, so a masked row stays uniform."""
+        """Whether each element is a score or one constant. A fully masked row is then uniform in any type."""
         choice = walks.source(value, "Cast", "Identity", "Reshape", "Transpose").made_by("Where")
         filled = [each for each in choice.inputs if each in self.sizes] if choice else []
         return len(filled) == 1 and filled[0] not in self.varying and filled[0] not in self.scores

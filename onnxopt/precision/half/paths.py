@@ -1,4 +1,4 @@
-"""Paths between two kinds of value, and the questions about single nodes that the protections share."""
+"""Finds the paths between two kinds of value, and classifies single nodes, for the rules that keep nodes in fp32."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from onnxopt.ops import operator, reduced_axes
 from onnxopt.precision.half.recast import FLOAT, Edge
 from onnxopt.symbolic import Dim, product
 
-HEAVY = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"})
+CONTRACTIONS = frozenset({"Attention", "Conv", "ConvTranspose", "Einsum", "Gemm", "GRU", "LSTM", "MatMul", "RNN"})
 SUMS = ("ReduceMean", "ReduceSum")
 BOUNDING = ("Add", "Clip", "Max", "Min", "Sub", "Sum", "Where")
 POOLING = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
@@ -38,7 +38,7 @@ class Paths(NamedTuple):
 def between(
     is_source: Callable[[Value], object], carried: Callable[[Node], list[Value]], sinks: Iterable[Edge]
 ) -> Paths:
-    """All that lies between a source and a sink. `carried` gives the operands that a node passes on to its results."""
+    """The values on any path from a source to a sink. `carried` gives the operands that a node passes on."""
     sinks = [(node, slot) for node, slot in sinks if node.input(slot).dtype == FLOAT]
     predecessors = functools.partial(_predecessors, carried=carried)
     upstream = list(walks.reachable((node.inputs[slot] for node, slot in sinks), predecessors))
@@ -102,7 +102,7 @@ def keeps_magnitude(node: Node) -> list[Value]:
     return node.inputs[:1] if node.op == "Div" and node.inputs[1].const else []
 
 
-def casts_wide_integers(node: Node) -> bool:
+def casts_large_integers(node: Node) -> bool:
     source = node.input(0).dtype
     return node.op in ("Cast", "CastLike") and source not in FLOATS and bits(source) > 8
 
@@ -127,10 +127,12 @@ def is_normalization(node: Node) -> bool:
     return "Normalization" in node.op and node.op != "BatchNormalization"
 
 
-def settled_values(order: Sequence[Node]) -> set[Value]:
-    """What follows from shapes and constants alone."""
-    settled: set[Value] = set()
+def computed_from_shapes(order: Sequence[Node]) -> set[Value]:
+    """The values that depend only on shapes and constants."""
+    from_shapes: set[Value] = set()
     for node in order:
-        if node.op in ("Shape", "Size") or all(value.const or value in settled for value in node.operands() if value):
-            settled.update(node.outputs)
-    return settled
+        if node.op in ("Shape", "Size") or all(
+            value.const or value in from_shapes for value in node.operands() if value
+        ):
+            from_shapes.update(node.outputs)
+    return from_shapes

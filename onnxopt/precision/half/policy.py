@@ -18,7 +18,7 @@ from onnxopt.precision.half.centring import LARGE_MEAN
 from onnxopt.precision.half.formats import Format
 from onnxopt.precision.half.growth import GROWS, growing_ends
 from onnxopt.precision.half.masks import MAKES_MASKS, only_softmaxed, run_time_masks
-from onnxopt.precision.half.paths import HEAVY, moves, settled_values
+from onnxopt.precision.half.paths import CONTRACTIONS, computed_from_shapes, moves
 from onnxopt.precision.half.ranges import Range
 from onnxopt.precision.half.recast import FLOAT, READS_ANY_TYPE, Edge, Mask, data_slots, gaps_opened
 from onnxopt.precision.half.structure import POSITIONS, integer_arithmetic, protected
@@ -56,7 +56,7 @@ def _floats(node: Node) -> list[Value]:
 
 
 def _unpacks_weights(node: Node) -> bool:
-    """A product reads weights that are quantized in blocks only if no Cast comes between, so they take its type."""
+    """Whether it dequantizes weights in blocks. That takes the product's type, or a Cast would prevent fusion."""
     return any(map(is_block_quantized, node.outputs))
 
 
@@ -67,17 +67,17 @@ def _quantizes_within(node: Node) -> bool:
     return bool(parts) and (is_fed_integers or any(part.op in _QUANTIZING for part in parts))
 
 
-class _Assessor:
-    """Looks at the nodes in order, and learns from each what its results are like."""
+class _Classifier:
+    """Visits the nodes in order, and tracks which values may be too large for 16 bits."""
 
     def __init__(self, model: Model, to: Format, ranges: Mapping[Value, Range]) -> None:
         self.order, self.opset, self.to, self.ranges = list(model.graph.walk()), model.opset, to, dict(ranges)
         self.softmaxed = only_softmaxed(self.order)
-        self.settled = settled_values(self.order)
+        self.from_shapes = computed_from_shapes(self.order)
         self.protected = protected(self.order)
         if to.dtype == TensorProto.BFLOAT16:  # it has the range of fp32
             self.protected = {node: reason for node, reason in self.protected.items() if reason != GROWS}
-        self.masks = run_time_masks(self.order, self.settled, self.softmaxed)
+        self.masks = run_time_masks(self.order, self.from_shapes, self.softmaxed)
         self.huge: set[Value] = set()
         """What a huge constant can make huge, whether or not it did on the example inputs."""
 
@@ -92,7 +92,7 @@ class _Assessor:
 
     def is_mask(self, node: Node, slot: int) -> bool:
         value = node.inputs[slot]
-        if (node, slot) in self.masks.levelled:
+        if (node, slot) in self.masks.shifted:
             return True
         return (node, slot) in self.softmaxed and self.is_huge(value) and self.range(value)[1] <= self.to.ceiling
 
@@ -104,7 +104,7 @@ class _Assessor:
             self.huge.update(node.outputs)
 
     def _holds_mask_fill(self, value: Value) -> bool:
-        is_fixed = value.const is not None or value in self.settled
+        is_fixed = value.const is not None or value in self.from_shapes
         return value in self.huge or (is_fixed and self.range(value)[0] < -self.to.ceiling)
 
     def objection(self, node: Node) -> str | None:
@@ -138,26 +138,26 @@ class _Assessor:
 
 
 def assess(model: Model, to: Format, ranges: Mapping[Value, Range], held: Mapping[Node, str] = {}) -> Policy:
-    """Sort the nodes of a typed model, given the ranges seen on example inputs, and nodes to hold in fp32 anyway."""
-    assessor = _Assessor(model, to, ranges)
-    on_integers = integer_arithmetic(assessor.order, assessor.settled)
+    """Decide which nodes of a typed model may use 16 bits, given the ranges on the samples. `held` ones may not."""
+    classifier = _Classifier(model, to, ranges)
+    on_integers = integer_arithmetic(classifier.order, classifier.from_shapes)
     candidates: list[Node] = []
     kept: dict[Node, str] = {}
-    for node in assessor.order:
-        assessor.learn(node)
-        is_settled = assessor.settled.issuperset(node.outputs) and not _unpacks_weights(node)
-        if node.subgraphs or not _floats(node) or is_settled:
+    for node in classifier.order:
+        classifier.learn(node)
+        is_fixed = classifier.from_shapes.issuperset(node.outputs) and not _unpacks_weights(node)
+        if node.subgraphs or not _floats(node) or is_fixed:
             continue
         if node.op in READS_ANY_TYPE and node.output.dtype != FLOAT:
             continue
         if not all(value.dtype for value in (*node.inputs, *node.outputs) if value and value.name != ""):
             kept[node] = "the type of one of its values is unknown"
-        elif reason := held.get(node) or assessor.objection(node):
+        elif reason := held.get(node) or classifier.objection(node):
             kept[node] = reason
-        elif node not in on_integers and node not in assessor.masks.makers:
+        elif node not in on_integers and node not in classifier.masks.makers:
             candidates.append(node)
-    edges = [(node, slot) for node in candidates for slot in data_slots(node) if assessor.is_mask(node, slot)]
-    masks = {edge: assessor.masks.levelled.get(edge, Mask.RAISED) for edge in edges}
+    edges = [(node, slot) for node in candidates for slot in data_slots(node) if classifier.is_mask(node, slot)]
+    masks = {edge: classifier.masks.shifted.get(edge, Mask.CLAMPED) for edge in edges}
     return Policy(tuple(candidates), kept, masks)
 
 
@@ -204,7 +204,7 @@ def worthwhile(candidates: Sequence[Node]) -> frozenset[Node]:
 
 
 def _is_heavy(node: Node) -> bool:
-    if any(part.op in HEAVY for part in (node, *parts_of(node))):
+    if any(part.op in CONTRACTIONS for part in (node, *parts_of(node))):
         return True
     return any(v.const and v.dtype == FLOAT and v.const.size > _HEAVY_CONSTANT for v in node.inputs)
 

@@ -23,19 +23,19 @@ FLOAT = TensorProto.FLOAT
 READS_ANY_TYPE = ("Cast", "Shape", "Size")
 _COORDINATES = {("Resize", 1), ("Resize", 2), ("Upsample", 1)}  # they stay fp32 whatever the data's type
 Edge = tuple[Node, int]
-SWALLOWING = 2.0**26  # in fp32, a sum with a number of this size has lost an ordinary score
+ABSORBING = 2.0**26  # in fp32, a sum with a number of this size has lost an ordinary score
 _LEAST_SHARED = 1 << 10  # elements, from which a second copy of a weight costs more than a Cast
 
 
 class Mask(enum.Enum):
     """What is done to a mask before it is rounded. See `masks.py`."""
 
-    RAISED = enum.auto()
+    CLAMPED = enum.auto()
     """Its huge negative numbers become ones that fit."""
-    LEVELLED = enum.auto()
+    SHIFTED = enum.auto()
     """The greatest number of each row is subtracted first."""
-    SWALLOWING = enum.auto()
-    """It is levelled, and the scores become 0 in the rows where it would have swallowed them."""
+    ABSORBING = enum.auto()
+    """It is shifted, and the scores become 0 in the rows where it would have absorbed them."""
 
 
 def data_slots(node: Node, dtype: int = FLOAT) -> list[int]:
@@ -88,7 +88,7 @@ class _Recaster:
         self.model, self.source, self.target = model, source, target
         self.homes = {value: graph for graph in graphs_of(model) for value in (*graph.inputs, *graph.initializers)}
         self.twins: dict[tuple[Value, float | None], Value] = {}
-        self.levelled: dict[Value, tuple[Value, Value]] = {}
+        self.shifted: dict[Value, tuple[Value, Value]] = {}
 
     def _beside(self, value: Value, op: str, dtype: int, *others: Value, **attrs: Any) -> Value:
         """op(value, *others), which stands next to the value's definition and is given the value's shape."""
@@ -115,49 +115,49 @@ class _Recaster:
                 twin = self._beside(data, move.op, self.target, *move.inputs[1:], **move.attrs)
                 twin.type = value.type._replace(dtype=self.target)
             else:
-                twin = self.cast(value if floor is None else self._raised(value, value, floor), self.target)
+                twin = self.cast(value if floor is None else self._clamped(value, value, floor), self.target)
             self.twins[value, floor] = twin
         return self.twins[value, floor]
 
-    def _raised(self, mask: Value, shifted: Value, floor: float) -> Value:
+    def _clamped(self, mask: Value, shifted: Value, floor: float) -> Value:
         """max(shifted, floor), but -inf where the mask is. A row of those gives NaN, which a model may test for."""
-        raised = self._beside(shifted, "Clip", FLOAT, min=floor)
+        clamped = self._beside(shifted, "Clip", FLOAT, min=floor)
         if self.model.opset < 9:
-            return raised
+            return clamped
         is_finite = self._beside(mask, "Greater", TensorProto.BOOL, self._number(-math.inf))
-        return self._beside(is_finite, "Where", FLOAT, raised, mask)
+        return self._beside(is_finite, "Where", FLOAT, clamped, mask)
 
-    def level(self, mask: Value, floor: float) -> tuple[Value, Value]:
-        """A mask less the greatest number of each row, and a factor that is 0 where that number swallows the scores."""
-        if mask not in self.levelled:
+    def shift_rows(self, mask: Value, floor: float) -> tuple[Value, Value]:
+        """The mask minus the maximum of each row, and a factor that is 0 where that maximum absorbs the scores."""
+        if mask not in self.shifted:
             top = self._beside(mask, "ReduceMax", FLOAT, axes=[-1])
             top.type = top.type._replace(shape=(*mask.shape[:-1], 1))
-            raised = self._raised(mask, self._beside(mask, "Sub", FLOAT, top), floor)
-            is_alive = self._beside(top, "Greater", TensorProto.BOOL, self._number(-SWALLOWING))
-            self.levelled[mask] = self.cast(raised, self.target), self.cast(is_alive, self.target)
-        return self.levelled[mask]
+            clamped = self._clamped(mask, self._beside(mask, "Sub", FLOAT, top), floor)
+            is_alive = self._beside(top, "Greater", TensorProto.BOOL, self._number(-ABSORBING))
+            self.shifted[mask] = self.cast(clamped, self.target), self.cast(is_alive, self.target)
+        return self.shifted[mask]
 
     def _operands(self, node: Node, masks: Mapping[int, Mask], floor: float) -> list[Value]:
         operands = list(node.inputs)
         for slot in () if node.op == "Cast" else data_slots(node, self.source):
-            if masks.get(slot) in (Mask.LEVELLED, Mask.SWALLOWING):
-                operands[slot] = self.level(node.inputs[slot], floor)[0]
+            if masks.get(slot) in (Mask.SHIFTED, Mask.ABSORBING):
+                operands[slot] = self.shift_rows(node.inputs[slot], floor)[0]
             else:
                 operands[slot] = self.twin(node.inputs[slot], floor if slot in masks else None)
-        for slot in (slot for slot, mask in masks.items() if mask is Mask.SWALLOWING):
+        for slot in (slot for slot, mask in masks.items() if mask is Mask.ABSORBING):
             scores = 1 - slot if node.op == "Add" else 0  # an Attention's scores are 0 where its queries are
-            factors = [operands[scores], self.level(node.inputs[slot], floor)[1]]
+            factors = [operands[scores], self.shift_rows(node.inputs[slot], floor)[1]]
             product = Builder(node.graph, self.model.opset).node("Mul", factors, 1, {})
             product.place, product.output.type = node.place, operands[scores].type
             operands[scores] = product.output
         return operands
 
     def _rounded(self, tensor: Tensor, floor: float | None = None) -> Tensor:
-        raised = np.asarray if floor is None else lambda x: np.where(np.isinf(x), x, np.maximum(x, floor))
-        return Tensor.derived(tensor.shape, raised, tensor, dtype=self.target)
+        clamped = np.asarray if floor is None else lambda x: np.where(np.isinf(x), x, np.maximum(x, floor))
+        return Tensor.derived(tensor.shape, clamped, tensor, dtype=self.target)
 
     def restore(self, old: Value, new: Value) -> Value:
-        """Hand the readers of `old` a cast of `new`. Some can do without, unless the cast is there to round."""
+        """Give the readers of `old` a cast of `new`. From fp32, Cast, Shape and Size read `new` itself."""
         direct = READS_ANY_TYPE if self.source == FLOAT else ()
         readers = list(old.uses)
         back = self.cast(new, self.source)
@@ -187,7 +187,7 @@ class _Recaster:
 
     def sweep(self) -> None:
         """Drop what nothing reads any more. A weight that both types read is stored in fp32 alone, and cast."""
-        for _, alive in self.levelled.values():
+        for _, alive in self.shifted.values():
             if not alive.uses and (cast := alive.producer) and (comparison := cast.inputs[0].producer):
                 cast.graph.remove(cast)
                 comparison.graph.remove(comparison)
@@ -242,7 +242,7 @@ def convert(
 
 
 def simulate(model: Model, of: Format) -> None:
-    """Compute in fp32, but round every 16-bit value for real. A CPU runtime may otherwise skip the rounding."""
+    """Compute in fp32, but round every 16-bit value explicitly. A CPU runtime may otherwise skip the rounding."""
     caster = _Recaster(model, of.dtype, FLOAT)
     for node in list(model.graph.walk()):
         exempt = node.op in (*READS_ANY_TYPE, "Constant", "CastLike", "BitCast") or node.subgraphs

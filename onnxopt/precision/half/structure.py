@@ -27,11 +27,11 @@ from onnxopt.precision.half.centring import centring
 from onnxopt.precision.half.growth import growth
 from onnxopt.precision.half.paths import (
     BOUNDING,
-    HEAVY,
+    CONTRACTIONS,
     POOLING,
     SUMS,
     between,
-    casts_wide_integers,
+    casts_large_integers,
     exponent,
     fill_value,
     inverts,
@@ -101,12 +101,12 @@ def _statistics(order: Sequence[Node]) -> Iterator[Node]:
     for node in order:
         operands = [value for value in node.inputs if value.dtype == FLOAT and not value.const]
         read = [value for value in operands if value in statistics]
-        if node.op in ("LpNormalization", "MeanVarianceNormalization"):  # runtimes spell these out in the data's type
+        if node.op in ("LpNormalization", "MeanVarianceNormalization"):  # runtimes compute these in the data's type
             yield node
         elif node.op in ("ReduceSumSquare", "ReduceL2") or (exponent(node) == 2 and _is_summed(node.output)):
             statistics.add(node.output)
             yield node
-        elif read and node.op not in HEAVY and node.outputs:
+        elif read and node.op not in CONTRACTIONS and node.outputs:
             if len(read) == len(operands) or node.output.type.shape == read[0].type.shape:
                 statistics.update(node.outputs)
             yield node
@@ -129,7 +129,7 @@ def _guards(order: Sequence[Node]) -> list[Node]:
 
 
 def _is_guarded(value: Value) -> bool:
-    """Whether it is bounded by, or offset by, a number that all but equals 0, 1 or -1."""
+    """Whether it is bounded or offset by a number that is very close to 0, 1 or -1."""
     if not (node := value.made_by(*BOUNDING, *_BIASED)):
         return False
     operands = node.inputs[2:3] if node.op in _BIASED else node.inputs
@@ -196,7 +196,7 @@ def _may_be_position(value: Value) -> bool:
         return False
     if not (node := value.producer):
         return True  # an input may be a position or a time, though it is a float
-    return node.op in ("CumSum", "Range") or casts_wide_integers(node)
+    return node.op in ("CumSum", "Range") or casts_large_integers(node)
 
 
 def _is_light(value: Value) -> bool:
@@ -226,16 +226,18 @@ def _overlaps(order: Sequence[Node]) -> list[Node]:
     return [*paths.nodes(), *(reader for node in ratios for reader in node.output.consumers if reader.op in _STEPS)]
 
 
-def integer_arithmetic(order: Sequence[Node], settled: Collection[Value]) -> set[Node]:
+def integer_arithmetic(order: Sequence[Node], from_shapes: Collection[Value]) -> set[Node]:
     """The arithmetic on integers that were cast to floats, before it meets any data. They may be of any size.
 
-    `settled` values follow from shapes and constants alone.
+    `from_shapes` values follow from shapes and constants alone.
     """
     integral: set[Value] = set()
     sinks: list[Edge] = []
     for node in order:
-        operands = [value for value in node.inputs if value.dtype == FLOAT and not (value.const or value in settled)]
-        if casts_wide_integers(node):
+        operands = [
+            value for value in node.inputs if value.dtype == FLOAT and not (value.const or value in from_shapes)
+        ]
+        if casts_large_integers(node):
             integral.add(node.output)
         elif operands and integral.issuperset(operands) and _keeps_position(node):
             integral.update(node.outputs)

@@ -60,7 +60,7 @@ class Choice(Problem):
         """What the search calls its sites."""
         self.heights = [len(group[0].forms) for group in self._groups]
         self._operations = max(sum(offer.operations for offer in offers), 1)
-        total_ns = max(sum(offer.wide_ns for offer in offers), 1)
+        total_ns = max(sum(offer.float_ns for offer in offers), 1)
         per_byte = _SIZE_WORTH[request.precision] * total_ns / max(sum(map(_wide_bytes, offers)), 1)
         self._costs = [np.sum([_costs(offer, per_byte) for offer in group], 0) for group in self._groups]
         places = {offer.site: place for place, group in enumerate(self._groups) for offer in group}
@@ -144,7 +144,7 @@ def _grouped(offers: Sequence[Offer]) -> list[list[Offer]]:
 def _costs(offer: Offer, per_byte: float) -> Array:
     """At each level, in nanoseconds."""
     narrow = (form.ns + per_byte * form.bytes for form in offer.forms)
-    return np.array([*narrow, offer.wide_ns + per_byte * _wide_bytes(offer)])
+    return np.array([*narrow, offer.float_ns + per_byte * _wide_bytes(offer)])
 
 
 def _wide_bytes(offer: Offer) -> int:

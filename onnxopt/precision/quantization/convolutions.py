@@ -35,9 +35,9 @@ class Range(NamedTuple):
 
 
 def best_range(seen: Statistics, scale: Array, is_symmetric: bool = False, floor: Array | None = None) -> Range:
-    """The one with the least squared error. Clipping a few values buys a finer step for all.
+    """The range with the least squared error. Clipping a few values gives a finer step to all others.
 
-    `floor` has, for each sampled element, the value under which it makes no difference.
+    `floor` has, for each sampled element, the value below which it no longer affects the result.
     """
     sample, low = seen.sample(), float((seen.low / scale).min())
     if floor is not None:
@@ -61,7 +61,7 @@ def best_range(seen: Statistics, scale: Array, is_symmetric: bool = False, floor
 
 
 def window_probe(site: Site) -> Probe:
-    """What the kernel meets. A grouped one is rounded without feedback, and so its channels are enough."""
+    """A probe for the windows that the kernel reads. A grouped kernel gets no error feedback, so channels suffice."""
     geometry = conv_geometry(site.heads[0])
     if geometry.group > 1 or max(geometry.kernel) == 1 or geometry.pads is None:
         return Probe(site.x, 1)

@@ -1,4 +1,4 @@
-"""What a target offers for each site, and the writing of a choice among that into the model."""
+"""The quantized forms that a target offers for each site, and how the chosen ones are written into the model."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnx import TensorProto, helper
 from onnxopt.analysis.cost.processors import Processor
 from onnxopt.graph import Array, Builder, Graph, Model, Node, Value
 from onnxopt.ops.table import is_removable
-from onnxopt.precision.quantization.padding import spoilable
+from onnxopt.precision.quantization.padding import padded_values
 from onnxopt.precision.quantization.sites import Site, find_sites
 from onnxopt.precision.quantization.statistics import Probe, Statistics
 
@@ -40,7 +40,7 @@ class Writer(Builder):
             node.place, node.name = self.root.place, self.root.name
 
     def once(self, source: Array, build: Callable[[Array], Value]) -> Value:
-        """What the first to ask has built from these weights."""
+        """Build a value from these weights on the first call, and reuse it on later ones."""
         if id(source) not in self._shared:
             self._shared[id(source)] = build(source)
         return self._shared[id(source)]
@@ -69,7 +69,7 @@ class Form(abc.ABC):
         """The site's results."""
 
     def rows(self, writer: Writer, indices: Value) -> Value | None:
-        """For a vector of indices, those filters of its first product, if it can give them from its own weights."""
+        """Gather these filters of its first product from its own quantized weights, if it can."""
         return None
 
 
@@ -78,7 +78,7 @@ class Offer:
     site: Site
     forms: Sequence[Form]
     """From the fastest to the most accurate."""
-    wide_ns: float
+    float_ns: float
     """The estimated time of the site as it is."""
     operations: float = 0
     group: int | None = None
@@ -97,7 +97,7 @@ class Quantizer(abc.ABC):
     """A target's forms for one typed model. No site has a node that is `kept`."""
 
     opsets: ClassVar[Mapping[str, int]]
-    """The precisions that it has forms for, each with the least opset that can spell them."""
+    """The precisions that it has forms for, each with the least opset that can express them."""
     around: ClassVar[str] = "fp32"
     """The precision of the rest, which the model has been converted to."""
 
@@ -112,13 +112,13 @@ class Quantizer(abc.ABC):
                 self.shared.append(site)
             elif not any(node in kept for node in site.nodes):
                 self.sites.append(site)
-        self.spoilable = spoilable(model.graph)
-        """The activations whose padded rows may hold anything. Such a row may have no say in another's step."""
+        self.padded = padded_values(model.graph)
+        """The activations whose padded rows may hold anything. Such a row must not affect another row's step."""
 
     def statistics(self, site: Site, seen: Observations) -> Statistics:
         """Those of the activation of a site of products, without what padded rows may have added."""
         statistics = seen[Probe(site.x, site.axis)]
-        return statistics.of_sound_rows() if site.x in self.spoilable else statistics
+        return statistics.without_padding() if site.x in self.padded else statistics
 
     @abc.abstractmethod
     def probes(self) -> Iterable[Probe]:

@@ -21,7 +21,7 @@ from onnxopt.analysis.attention import leads_to_softmax, multiplies_activations
 from onnxopt.graph import Graph, Node, Value
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import Family, operator
-from onnxopt.precision.half.paths import exponent, fill_value, inverts, is_normalization, moves, settled_values
+from onnxopt.precision.half.paths import computed_from_shapes, exponent, fill_value, inverts, is_normalization, moves
 
 _BOUNDED = ("Cos", "Erf", "GRU", "HardSigmoid", "Log", "LSTM", "RNN", "Sigmoid", "Sign", "Sin", "Softmax", "Tanh")
 _SELECTIONS = ("Compress", "Gather", "GatherElements", "GatherND", "Slice")
@@ -31,16 +31,16 @@ _LENGTHS = 4  # the slot of a recurrence's sequence lengths
 _MAKES_MASKS = ("Add", "Clip", "Max", "Min", "Mul", "Neg", "Sub", "Sum", "Where")
 
 
-def spoilable(graph: Graph) -> set[Value]:
+def padded_values(graph: Graph) -> set[Value]:
     """The values of a typed graph in which a row that the model discards may be NaN, infinite or huge."""
     order = list(graph.walk())
     rows = _Rows(order)
     inputs = [value for value in graph.inputs if value.dtype in FLOATS and not value.const]
     dropped = _upstream(order, rows.drops)
-    silenced = _upstream(order, lambda node: rows.drops(node) or rows.silences(node))
+    zeroed = _upstream(order, lambda node: rows.drops(node) or rows.zeroes_rows(node))
 
     of_inputs = _downstream(order, inputs, lambda node: _mixes_rows(node) or rows.replaces(node)) & dropped
-    huge = _downstream(order, inputs, lambda node: _bounds(node) or rows.replaces(node) or rows.scales(node)) & silenced
+    huge = _downstream(order, inputs, lambda node: _bounds(node) or rows.replaces(node) or rows.scales(node)) & zeroed
     poles = [node for node in order if rows.may_give_nan(node)]
     # Masked keys alone leave a row empty only where its whole item is padding, which matters if the model drops it.
     sources = [node.output for node in poles if node.output in dropped or rows.is_empty_by_padding(node)]
@@ -85,7 +85,7 @@ class _Rows:
     """Tells the nodes that mask, and those that make a NaN of a masked row."""
 
     def __init__(self, order: Sequence[Node]) -> None:
-        self._settled = settled_values(order)
+        self._from_shapes = computed_from_shapes(order)
         self._learned: set[Value] = set()
         """What has passed through weights. A mask has not."""
         self._infinite: set[Value] = set()
@@ -95,10 +95,10 @@ class _Rows:
             is_layer = weighs and operator(node).family is Family.OTHER and (node.op == "Gather" or not moves(node))
             if node.op not in ("Shape", "Size") and (is_layer or not self._learned.isdisjoint(node.operands())):
                 self._learned.update(node.outputs)
-            if (node.op == "Log" and self._is_mask(node.inputs[0])) or self._hands_on_infinity(node):
+            if (node.op == "Log" and self._is_mask(node.inputs[0])) or self._propagates_infinity(node):
                 self._infinite.update(node.outputs)
 
-    def _hands_on_infinity(self, node: Node) -> bool:
+    def _propagates_infinity(self, node: Node) -> bool:
         if node.op == "ConstantOfShape":
             return fill_value(node.output) == -np.inf
         if not (moves(node) or node.op in _MAKES_MASKS) or node.op == "Gather":
@@ -107,14 +107,14 @@ class _Rows:
         return not self._infinite.isdisjoint(node.inputs) or any(np.isinf(each.array()).any() for each in constants)
 
     def _varies(self, value: Value) -> bool:
-        return bool(value) and not value.const and value not in self._settled
+        return bool(value) and not value.const and value not in self._from_shapes
 
     def _is_mask(self, value: Value) -> bool:
         return self._varies(value) and value not in self._learned
 
     def replaces(self, node: Node) -> bool:
         """Whether it puts a constant in the place of masked rows, or of NaNs."""
-        if node.op != "Where" or len(_floats(node)) - len(self._settled.intersection(_floats(node))) > 1:
+        if node.op != "Where" or len(_floats(node)) - len(self._from_shapes.intersection(_floats(node))) > 1:
             return False
         test = node.inputs[0]
         return bool(test.made_by("IsNaN")) or (self._is_mask(test) and not _masks_scores(node))
@@ -131,7 +131,7 @@ class _Rows:
         """Whether it multiplies by a mask: by integers or booleans, or by one number for each row."""
         return node.op == "Mul" and any(self._is_mask(value) and _is_by_row(value) for value in node.inputs)
 
-    def silences(self, node: Node) -> bool:
+    def zeroes_rows(self, node: Node) -> bool:
         """Whether it gives some rows a weight of 0, which hides any finite number."""
         if node.op == "MatMul":
             return self._is_mask(node.inputs[0]) and _is_by_row(node.inputs[0]) and self._varies(node.inputs[1])
@@ -151,7 +151,7 @@ class _Rows:
         """Whether ordinary padding is enough to give the NaN. For a Softmax, the mask must differ among the queries."""
         if node.op not in _SOFTMAXES:
             return node.op != "Log"
-        return any(_differs_by_query(mask, self._settled) for mask in self._masks_of(node))
+        return any(_differs_by_query(mask, self._from_shapes) for mask in self._masks_of(node))
 
     def _masks_of(self, softmax: Node) -> list[Value]:
         """The conditions and the terms that meet its scores."""
@@ -187,13 +187,13 @@ def _masks_scores(node: Node) -> bool:
     return leads_to_softmax(node.output, lambda step: moves(step) or step.op in (*_MAKES_MASKS, "Div"), _SOFTMAXES)
 
 
-def _differs_by_query(mask: Value, settled: Collection[Value]) -> bool:
+def _differs_by_query(mask: Value, from_shapes: Collection[Value]) -> bool:
     """Whether a mask has an axis of queries that is more than a copy."""
-    while (node := mask.made_by("Cast", "Expand", "Identity", "Not", "Reshape", "Tile")) and mask not in settled:
+    while (node := mask.made_by("Cast", "Expand", "Identity", "Not", "Reshape", "Tile")) and mask not in from_shapes:
         if node.op == "Reshape" and (node.inputs[0].type.shape or ())[-2:] != (mask.type.shape or ())[-2:]:
             break
         mask = node.inputs[0]
-    if (node := mask.made_by(*_MAKES_MASKS)) and mask not in settled:
-        return any(_differs_by_query(operand, settled) for operand in node.inputs)
+    if (node := mask.made_by(*_MAKES_MASKS)) and mask not in from_shapes:
+        return any(_differs_by_query(operand, from_shapes) for operand in node.inputs)
     shape = mask.type.shape
     return shape is None or (len(shape) >= 2 and shape[-2] != 1)

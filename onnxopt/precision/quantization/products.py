@@ -20,9 +20,9 @@ from onnxopt.precision.quantization.weights import Grid
 
 _STRENGTHS = (0, 0.25, 0.5, 0.75)
 _TRIED_FILTERS, _TRIED_ROWS = 128, 128
-_FEEDBACK_LEAVES = 0.5  # of the weights' squared error
+_ERROR_AFTER_FEEDBACK = 0.5  # of the weights' squared error
 _PRICES = (60, 12, 2)
-"""Of time, in e-folds of the noise for all of the wide form's time. Each price picks one form from every grid."""
+"""Each price p picks, for every width, the variant with the least log(noise) + p × time / the float product's time."""
 
 
 class Size(NamedTuple):
@@ -37,7 +37,7 @@ class Size(NamedTuple):
 
 
 class Activations(NamedTuple):
-    """Some feeds' rows and each channel's extremes, after smoothing."""
+    """The rows of some samples and each channel's extremes, after smoothing."""
 
     rows: Array
     low: Array
@@ -77,7 +77,7 @@ class Scheme(abc.ABC):
         return None
 
 
-class _Recipe(NamedTuple):
+class _Variant(NamedTuple):
     scheme: Scheme
     strength: float
     is_shifted: bool
@@ -93,7 +93,7 @@ class Products:
         self.size = Size(seen.rows, seen.width, sum(each.filters for each in site.projections))
         stride = max(self.size.filters // _TRIED_FILTERS, 1)
         matrices = [matrix(each) for each in site.projections]
-        self._some = np.concatenate([each[:, ::stride] for each in matrices], 1, dtype=np.float32)
+        self._sampled_weights = np.concatenate([each[:, ::stride] for each in matrices], 1, dtype=np.float32)
         self._rounded: dict[tuple[Grid, float, bool], list[Layer]] = {}
         self._reach = np.max([np.maximum(each.max(1), -each.min(1)) for each in matrices], 0).astype(np.float32)
 
@@ -105,10 +105,10 @@ class Products:
     def folds(self, smoothing: Smoothing) -> bool:
         return self.affine is not None and (self.affine.takes_shift or not smoothing.shift.any())
 
-    def layers(self, recipe: _Recipe) -> list[Layer]:
-        """They are rounded once for all the schemes that can share them."""
-        if (key := (recipe.scheme.grid, recipe.strength, recipe.is_shifted)) not in self._rounded:
-            self._rounded[key] = list(self._round(recipe.scheme, self.smoothing(recipe.strength, recipe.is_shifted)))
+    def layers(self, variant: _Variant) -> list[Layer]:
+        """The rounded weights, which are cached for all variants with the same grid and smoothing."""
+        if (key := (variant.scheme.grid, variant.strength, variant.is_shifted)) not in self._rounded:
+            self._rounded[key] = list(self._round(variant.scheme, self.smoothing(variant.strength, variant.is_shifted)))
         return self._rounded[key]
 
     def _round(self, scheme: Scheme, smoothing: Smoothing) -> Iterator[Layer]:
@@ -121,55 +121,55 @@ class Products:
             drift = rounded.drift if projection.bias or scheme.adds_bias else 0
             yield Layer(rounded.codes, rounded.steps, bias(projection) + shifted + drift)
 
-    def offer(self, schemes: Sequence[Scheme], wide_ns: float) -> Offer:
-        """The few forms that are worth their time."""
-        all_recipes = self._recipes(schemes) if np.isfinite(self._reach).all() else []
-        recipes = [recipe for recipe in all_recipes if recipe.ns < wide_ns]
-        best: dict[_Recipe, None] = {}
-        for bits, price in itertools.product({recipe.scheme.grid.bits for recipe in recipes}, _PRICES):
-            rivals = (recipe for recipe in recipes if recipe.scheme.grid.bits == bits)
-            best[min(rivals, key=lambda recipe: math.log(recipe.noise) + price * recipe.ns / wide_ns)] = None
-        forms = [_Product(self, recipe) for recipe in sorted(best, key=lambda recipe: -recipe.noise)]
-        return Offer(self.site, forms, wide_ns, self.size.operations)
+    def offer(self, schemes: Sequence[Scheme], float_ns: float) -> Offer:
+        """The variants that trade time against error best, among those that are faster than `float_ns`."""
+        all_variants = self._variants(schemes) if np.isfinite(self._reach).all() else []
+        variants = [variant for variant in all_variants if variant.ns < float_ns]
+        best: dict[_Variant, None] = {}
+        for bits, price in itertools.product({variant.scheme.grid.bits for variant in variants}, _PRICES):
+            same_width = (variant for variant in variants if variant.scheme.grid.bits == bits)
+            best[min(same_width, key=lambda variant: math.log(variant.noise) + price * variant.ns / float_ns)] = None
+        forms = [_Product(self, variant) for variant in sorted(best, key=lambda variant: -variant.noise)]
+        return Offer(self.site, forms, float_ns, self.size.operations)
 
-    def _recipes(self, schemes: Sequence[Scheme]) -> list[_Recipe]:
-        """Scales come from every other feed and errors from the rest, or quiet channels would look safe."""
+    def _variants(self, schemes: Sequence[Scheme]) -> list[_Variant]:
+        """Scales come from half of the samples and errors from the rest, or small channels would look safe."""
         sample, seen = self.seen.sample(), self.seen
-        left = _FEEDBACK_LEAVES if weights.has_feedback(len(sample)) else 1
+        left = _ERROR_AFTER_FEEDBACK if weights.has_feedback(len(sample)) else 1
         spread, rows = sample.var(0), sample[:: max(len(sample) // _TRIED_ROWS, 1)]
         others = np.s_[1::2] if len(seen.low) > 1 else np.s_[:]
-        recipes = []
+        variants = []
         for strength, is_shifted in itertools.product(_STRENGTHS, (False, True)):
             smoothing = self.smoothing(strength, is_shifted, np.s_[::2])
             x = Activations(*map(smoothing.apply, (rows, seen.low[others], seen.high[others])))
-            some = self._some * smoothing.scale[:, None]
-            lost = {grid: np.square(grid.residual(some)).sum(1) for grid in {scheme.grid for scheme in schemes}}
+            scaled = self._sampled_weights * smoothing.scale[:, None]
+            lost = {grid: np.square(grid.residual(scaled)).sum(1) for grid in {scheme.grid for scheme in schemes}}
             passes = 0 if self.folds(smoothing) else smoothing.passes
             for scheme in (scheme for scheme in schemes if scheme.adds_bias or not is_shifted):
                 of_weights = left * (spread / smoothing.scale**2) @ lost[scheme.grid]
-                of_activations = (scheme.variance(x) * np.square(some).sum(1)).sum()
+                of_activations = (scheme.variance(x) * np.square(scaled).sum(1)).sum()
                 noise = float(of_weights + of_activations) + 1e-30
-                recipes.append(_Recipe(scheme, strength, is_shifted, scheme.ns(self.size, passes), noise))
-        return recipes
+                variants.append(_Variant(scheme, strength, is_shifted, scheme.ns(self.size, passes), noise))
+        return variants
 
 
 class _Product(Form):
-    def __init__(self, products: Products, recipe: _Recipe) -> None:
-        self._products, self._recipe, self._scheme = products, recipe, recipe.scheme
-        self._smoothing = products.smoothing(recipe.strength, recipe.is_shifted)
-        self.name, self.ns, self.noise = recipe.scheme.name, recipe.ns, recipe.noise
-        self.bytes = products.size.inputs * products.size.filters * recipe.scheme.grid.bits // 8
+    def __init__(self, products: Products, variant: _Variant) -> None:
+        self._products, self._variant, self._scheme = products, variant, variant.scheme
+        self._smoothing = products.smoothing(variant.strength, variant.is_shifted)
+        self.name, self.ns, self.noise = variant.scheme.name, variant.ns, variant.noise
+        self.bytes = products.size.inputs * products.size.filters * variant.scheme.grid.bits // 8
 
     def write(self, writer: Writer) -> Sequence[Value]:
         site, seen = self._products.site, self._products.seen
         extremes = Activations(*map(self._smoothing.apply, (seen.low[:0], seen.low, seen.high)))
-        results = self._scheme.write(writer, self._smoothed(writer), self._products.layers(self._recipe), extremes)
+        results = self._scheme.write(writer, self._smoothed(writer), self._products.layers(self._variant), extremes)
         if site.is_pixel:
             return [writer.op("Unsqueeze", result, axes=range(2, site.x.rank)) for result in results]
         return results
 
     def rows(self, writer: Writer, indices: Value) -> Value | None:
-        found = self._scheme.columns(writer, self._products.layers(self._recipe)[0], indices)
+        found = self._scheme.columns(writer, self._products.layers(self._variant)[0], indices)
         return found and writer.op("Mul", found, writer.floats(1 / self._smoothing.scale, self._products.site.x.dtype))
 
     def _smoothed(self, writer: Writer) -> Value:

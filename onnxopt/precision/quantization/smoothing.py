@@ -1,6 +1,6 @@
 """Moving outliers from activations into weights, known as SmoothQuant.
 
-A few loud channels would take all the codes of an activation that has one step. But
+A few outlier channels would take all the codes of an activation that has one step. But
 
     x @ W + b = ((x − shift) / scale) @ (scale × W) + (b + shift @ W)
 
@@ -35,9 +35,9 @@ class Smoothing(NamedTuple):
 
 
 def balance(reach: Array, weight: Array, strength: float) -> Array:
-    """Each channel's scale, from the magnitudes of its activations and of its weights. Strength 1 levels the first.
+    """Each channel's scale, from the magnitudes of its activations and weights. Strength 1 equalizes the activations.
 
-    A channel that calibration saw quiet need not stay so, and so none counts as much quieter than the median.
+    A channel that was small in calibration may not stay so, so none counts as much smaller than the median.
     """
 
     def floored(magnitudes: Array, share: float) -> Array:
@@ -48,10 +48,10 @@ def balance(reach: Array, weight: Array, strength: float) -> Array:
 
 
 class Affine(NamedTuple):
-    """The gain and offset per channel that end a normalization, and that can take a smoothing for nothing."""
+    """The gain and offset per channel that end a normalization. A smoothing can be folded into them at no cost."""
 
     node: Node
-    """A normalization, or the Mul of a spelled-out one."""
+    """A normalization, or the Mul of a decomposed one."""
     addition: Node | None
     """The Add of the offset, where that is a node of its own."""
 

@@ -1,4 +1,4 @@
-"""What calibration learns of an activation. Its size does not depend on the number of feeds."""
+"""What calibration learns of an activation. Its size does not depend on the number of samples."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxopt.graph import Array, Value
 
 SAMPLE_ROWS = 3072
 _BINS = 16
-_GARBAGE = 2**6  # times the peak of a quiet row
+_OUTLIER_RATIO = 2**6  # times the peak of an ordinary row
 
 
 class Window(NamedTuple):
@@ -35,10 +35,10 @@ class Probe(NamedTuple):
 class Statistics:
     low: Array
     high: Array
-    """Each channel's extremes, as [bins, channels]. The feeds are dealt into the bins in turn."""
+    """Each channel's extremes, as [bins, channels]. The samples go to the bins in turn."""
     mean: Array
     rows: float
-    """In a mean feed."""
+    """The mean number of rows in a sample."""
     file: Path
     """The sampled rows, which stay on disk until one site needs them."""
     width: int
@@ -58,41 +58,41 @@ class Statistics:
 
     @property
     def steadiness(self) -> float:
-        """The share of the peaks' variance that lies between channels, and not between feeds.
+        """The share of the peaks' variance that lies between channels, and not between samples.
 
-        It is near 1 where every input makes the same channels loud, and low where the channels stand for what the
-        input shows. There, a new input will exceed the peaks that calibration saw.
+        It is near 1 if every input has its outliers in the same channels. It is low if they depend on the input, and
+        a new input will then exceed the peaks that calibration saw.
         """
         peaks = self.peaks
         levels = np.log(peaks + 0.3 * np.median(peaks.max(0)) + 1e-3 * peaks.max() + 1e-30)
         return float((levels.mean(0).var() + 1e-6) / (levels.var() + 1e-6))
 
     def sample(self) -> Array:
-        """Rows from every feed. The channels are the fastest axis of a window."""
+        """Rows from every sample. The channels are the fastest axis of a window."""
         return np.fromfile(self.file, np.float32).reshape(-1, self.width)
 
-    def of_sound_rows(self) -> Statistics:
-        """The same from the sampled rows that are finite and not huge, if there were others. Not for a window."""
+    def without_padding(self) -> Statistics:
+        """The statistics of the sampled rows that are finite and not huge, if there were others. Not for a window."""
         if not self.rows:
             return self
         sample = self.sample()
         peaks = np.abs(sample).max(1)
-        audible = peaks[np.isfinite(peaks) & (peaks > 0)]
-        limit = _GARBAGE * float(np.quantile(audible, 0.1)) if audible.size else 0
-        sound = sample[peaks <= limit]
-        if not len(sound) or (self.is_usable and self.peaks.max() <= limit):
+        nonzero = peaks[np.isfinite(peaks) & (peaks > 0)]
+        limit = _OUTLIER_RATIO * float(np.quantile(nonzero, 0.1)) if nonzero.size else 0
+        valid = sample[peaks <= limit]
+        if not len(valid) or (self.is_usable and self.peaks.max() <= limit):
             return self
-        sound.tofile(file := self.file.with_name(f"{self.file.name}.sound"))
-        bins = np.array_split(sound, min(len(self.low), len(sound)))
+        valid.tofile(file := self.file.with_name(f"{self.file.name}.valid"))
+        bins = np.array_split(valid, min(len(self.low), len(valid)))
         low, high = np.array([rows.min(0) for rows in bins]), np.array([rows.max(0) for rows in bins])
-        return replace(self, low=low, high=high, mean=sound.mean(0), file=file)
+        return replace(self, low=low, high=high, mean=valid.mean(0), file=file)
 
 
 class Collector:
     """Gathers the statistics of one value over a known number of samples."""
 
-    def __init__(self, axis: int, window: Window | None, feeds: int, file: Path) -> None:
-        self._axis, self._window, self._feeds, self._file = axis, window, feeds, file
+    def __init__(self, axis: int, window: Window | None, samples: int, file: Path) -> None:
+        self._axis, self._window, self._samples, self._file = axis, window, samples, file
         self._random = np.random.default_rng(0)
         self._low: list[Array] = []
         self._high: list[Array] = []
@@ -128,7 +128,7 @@ class Collector:
         views = [_windows(x, self._window) if self._window else np.atleast_2d(x) for x in arrays]
         grids = [view.shape[: max(x.ndim - 1, 1)] for view, x in zip(views, arrays, strict=True)]
         total = sum(map(math.prod, grids))
-        picks = self._random.choice(total, min(total, math.ceil(SAMPLE_ROWS / self._feeds)), replace=False)
+        picks = self._random.choice(total, min(total, math.ceil(SAMPLE_ROWS / self._samples)), replace=False)
         for view, grid in zip(views, grids, strict=True):
             is_here = picks < math.prod(grid)
             yield np.ascontiguousarray(view[np.unravel_index(picks[is_here], grid)])
@@ -137,7 +137,9 @@ class Collector:
     def result(self) -> Statistics:
         mean = (self._sum / max(self._rows, 1)).astype(np.float32)
         width = len(mean) * math.prod(self._window.kernel if self._window else ())
-        return Statistics(np.array(self._low), np.array(self._high), mean, self._rows / self._feeds, self._file, width)
+        return Statistics(
+            np.array(self._low), np.array(self._high), mean, self._rows / self._samples, self._file, width
+        )
 
 
 def _windows(channels_last: Array, window: Window) -> Array:

@@ -109,7 +109,7 @@ class Quantizing:
         levels = search(choice)
         chosen, paying = choice.forms(levels), choice.forms(fastest(choice))
         self.result = replace(self.result, wide=list(_wide(quantizer, offers, paying, chosen)))
-        if sum(offer.wide_ns - chosen[offer.site].ns for offer in offers if offer.site in chosen) <= 0:
+        if sum(offer.float_ns - chosen[offer.site].ns for offer in offers if offer.site in chosen) <= 0:
             could_pay = any(not site.is_table for site in paying)
             self.abandon("nothing that would gain stays inside the bound" if could_pay else "no node would gain by it")
         before = {node.op for node in model.graph.walk()}

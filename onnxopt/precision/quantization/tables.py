@@ -49,7 +49,7 @@ class _Tied(Form):
         self._site, self._head, self._own = site, head, own
 
     def write(self, writer: Writer) -> Sequence[Value]:
-        if (form := writer.chosen.get(self._head)) is None:  # the wide table stays anyway
+        if (form := writer.chosen.get(self._head)) is None:  # the float table stays anyway
             return [writer.like(node, *node.inputs).output for node in self._site.heads]
         results, width = [], writer.ints(self._site.weights[0].shape[1:])
         for indices in (node.inputs[1] for node in self._site.heads):
@@ -62,10 +62,10 @@ class _Tied(Form):
 def table_offer(site: Site, products: Sequence[Offer] = ()) -> Offer:
     """`products` are those whose weights it may share."""
     if not np.isfinite(site.weights[0].array()).all():
-        return Offer(site, [], wide_ns=0)
+        return Offer(site, [], float_ns=0)
     own = _Rows(site)
     tied = [_Tied(site, offer.site, own) for offer in products if offer.forms and _is_tied(site, offer.site)]
-    return Offer(site, [*tied[:1], own], wide_ns=0)
+    return Offer(site, [*tied[:1], own], float_ns=0)
 
 
 def _is_tied(table: Site, product: Site) -> bool:

@@ -89,7 +89,7 @@ def has_feedback(rows: int) -> bool:
 
 
 def feedback(sample: Array, has_bias: bool = True) -> list[Array]:
-    """For each span of the inputs, the share of each earlier one's error that each takes on. The sample is used up."""
+    """For each span of inputs, the share of each earlier one's error that each corrects. Overwrites `sample`."""
     if not has_feedback(len(sample)):
         return []
     if has_bias:  # which makes up for the mean
@@ -98,7 +98,7 @@ def feedback(sample: Array, has_bias: bool = True) -> list[Array]:
 
 
 def _shares(sample: Array) -> Array:
-    """The correlations are trusted the less, the fewer rows the sample has for its width."""
+    """The fewer rows the sample has for its width, the more its correlations are damped."""
     rows, width = sample.shape
     sample /= np.maximum(abs(sample).max(), _LEAST_STEP)
     moments = (sample.T @ sample)[::-1, ::-1]

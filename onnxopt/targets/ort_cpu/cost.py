@@ -53,8 +53,8 @@ _EFFORT = {
     "PRelu": 15, **dict.fromkeys(NORMALIZATIONS, 4),
 }  # fmt: skip
 _REORDER, _TRANSPOSE_ROWS, _TRANSPOSE_MATRICES, _TRANSPOSE_ELEMENTS = 1.3, 1.3, 2.2, 12
-_NORM_BY_PRODUCTS, _SPELLED_OUT_NORM, _SKIP_NORM = 8.3, 35, 25
-_NORM_PARTS = 8  # further nodes, where it has to be spelled out
+_NORM_BY_PRODUCTS, _DECOMPOSED_NORM, _SKIP_NORM = 8.3, 35, 25
+_NORM_PARTS = 8  # further nodes, where it has to be decomposed
 _STRIDED_REDUCTION, _SOFTMAX_IN_PARTS = 12, 12
 _SOFTMAX_ROW_NS = 40
 _FUSED_INTO_CONV = {"Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Clip"}
@@ -164,7 +164,7 @@ class Pricer:
         time = _CALL_NS + copy * _effort(node) + work.flops * _INNER_PRODUCT_SHARE / self.cpu.flops_per_ns
         time += _broadcast_calls(node, self.sizes)
         if self.cpu.quantizes and work.flops and (work.weights or coefficient_bytes(node)):
-            # Its products get eight bits only if it is spelled out.
+            # Its products can be quantized only if it is decomposed.
             time += work.flops / self.cpu.flops_per_ns + coefficient_bytes(node) / self.cpu.weight_bytes_per_ns
         if node.op in SOFTMAXES and not is_better_in_parts(node):
             row_length = max(self.sizes.dim(node.output.shape[axis_of(node, -1)]), 1)
@@ -302,7 +302,7 @@ def _effort(node: Node) -> float:
         is_next_to_last = axis_of(node, -1) == node.output.rank - 2  # the runtime swaps it with the last, and back
         return effort + 2 * (_TRANSPOSE_MATRICES if is_next_to_last else _TRANSPOSE_ELEMENTS)
     if node.op == COMPOSITE and (norm := Normalization.of(node)) and not norm.is_trailing(node.output.rank):
-        return _NORM_BY_PRODUCTS if norm.axes == (node.output.rank - 2,) else _SPELLED_OUT_NORM
+        return _NORM_BY_PRODUCTS if norm.axes == (node.output.rank - 2,) else _DECOMPOSED_NORM
     if operator(node).family is Family.REDUCE and node.inputs[0].rank - 1 not in reduced_axes(node):
         return _STRIDED_REDUCTION
     if node.op in NORMALIZATIONS and is_skip_connection(node.inputs[0].producer):

@@ -105,5 +105,5 @@ def interleave_columns(node: Node, rw: Rewriter) -> Rewrite:
         operands.append(Tensor.derived(shape[:1], functools.partial(np.repeat, repeats=count), bias))
     strides = (geometry.strides[0], count)
     y = rw.op("Conv", x, *map(rw.constant, operands), strides=strides, dilations=geometry.dilations, pads=geometry.pads)
-    woven = Shuffle.transpose((batch, filters, count, height, width // count), (0, 1, 3, 4, 2))
-    return shuffled(rw, y, Shuffle(y.shape, woven.steps, node.output.shape))
+    interleaved = Shuffle.transpose((batch, filters, count, height, width // count), (0, 1, 3, 4, 2))
+    return shuffled(rw, y, Shuffle(y.shape, interleaved.steps, node.output.shape))

@@ -20,7 +20,7 @@ _NOT_HALF = Refusal("it gives no fp16")
 
 
 class _Narrowings(set[Node]):
-    """The casts back to fp16 that this pass has made. Unlike a model's own, they are not there to round."""
+    """The casts back to fp16 that this pass has added. Unlike a model's own casts, they may be skipped."""
 
 
 @rule()
@@ -50,8 +50,8 @@ def in_single_precision(node: Node, rw: Rewriter) -> Rewrite:
         narrowings.add(cast := rw.node("Cast", [value], 1, {"to": HALF}))
         return cast.output
 
-    wide = rw.like(node, *(widened(value) if slot in slots else value for slot, value in enumerate(node.inputs)))
-    pairs = zip(node.outputs, wide.outputs, strict=True)
+    in_fp32 = rw.like(node, *(widened(value) if slot in slots else value for slot, value in enumerate(node.inputs)))
+    pairs = zip(node.outputs, in_fp32.outputs, strict=True)
     return {old: narrowed(new) if old.dtype == HALF else new for old, new in pairs}
 
 

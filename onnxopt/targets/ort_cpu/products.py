@@ -113,7 +113,7 @@ def linear_as_conv(node: Node, rw: Rewriter) -> Rewrite:
     if node.output.dtype != TensorProto.FLOAT or not weight.const or weight.rank != 2:
         return Refusal("it is no fp32 product with constant weights")
     if any(dim % processor.block for dim in numbers(weight.shape)) or next(iter(weight.uses))[0] is not node:
-        return Refusal("the channels do not fill whole blocks, or another product speaks for those weights")
+        return Refusal("the channels do not fill whole blocks, or another product of those weights comes first")
 
     def suits(other: Node) -> bool:
         if not is_plain_product(other) or not (other.input(2) or Projection.of(other)):

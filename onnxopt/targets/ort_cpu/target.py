@@ -56,7 +56,7 @@ class OrtCpu(Target):
         Pass(
             "unfuse",
             (decompose.by_definition,),
-            summary="Spell out a fused operator whose kernel is slower than its parts",
+            summary="Decompose a fused operator whose kernel is slower than its parts",
             phase=Phase.SPECIALIZE,
             cost_guarded=True,
             optional=True,
@@ -72,7 +72,7 @@ class OrtCpu(Target):
         Pass(
             "winograd",
             (winograd.winograd,),
-            summary="Compute wide convolutions with fewer multiplications",
+            summary="Compute convolutions with many channels with fewer multiplications",
             phase=Phase.SPECIALIZE,
             cost_guarded=True,
             optional=True,
@@ -82,7 +82,7 @@ class OrtCpu(Target):
         Pass(
             "rotary",
             (rotary.as_rotary_embedding,),
-            summary="Spell a rotary position embedding as opset 23's operator",
+            summary="Write a rotary position embedding as opset 23's operator",
             phase=Phase.ROLL_UP,
             cost_guarded=True,
             optional=True,
@@ -90,7 +90,7 @@ class OrtCpu(Target):
         Pass(
             "linear-as-conv",
             (products.conv_for_few_rows, products.linear_as_conv),
-            summary="Spell MatMuls with constant weights as 1×1 Convs",
+            summary="Write MatMuls with constant weights as 1×1 Convs",
             phase=Phase.SPECIALIZE,
             cost_guarded=True,
             optional=True,
@@ -106,7 +106,7 @@ class OrtCpu(Target):
         Pass(
             "prelu",
             (decompose.decompose_prelu,),
-            summary="Spell PRelu with vectorized operators",
+            summary="Decompose PRelu into vectorized operators",
             phase=Phase.SPECIALIZE,
             cost_guarded=True,
             optional=True,
@@ -114,7 +114,7 @@ class OrtCpu(Target):
         Pass(
             "class-softmax",
             (reductions.softmax_in_parts,),
-            summary="Spell out a Softmax over a few channels",
+            summary="Decompose a Softmax over a few channels",
             phase=Phase.LOWER,
         ),
         Pass(

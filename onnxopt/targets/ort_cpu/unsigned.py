@@ -148,7 +148,7 @@ def _makers(node: Node) -> Iterable[Node | None]:
 
 
 def _beyond(start: Iterable[Node | None], step: Callable[[Node], Iterable[Node | None]], *also: str) -> list[Node]:
-    """The first nodes in one direction that a quantizer is not carried across, and that are not among `also`."""
+    """The first nodes in one direction that the runtime moves no quantizer across, and that are not among `also`."""
 
     def is_passed(node: Node) -> bool:
         return node.op in also or _is_crossed(node)

@@ -1,4 +1,4 @@
-"""Winograd's minimal filtering: a wide convolution with a fraction of the multiplications.
+"""Winograd's minimal filtering: a convolution with a fraction of the multiplications.
 
 Four results of a 3-tap correlation read six inputs and take 12 multiplications. Evaluate both as polynomials at six
 points (B and G), multiply point by point, and interpolate back (A): that takes 6. In two dimensions it is 36 for 144.
@@ -133,7 +133,7 @@ def _pixels(rw: Rewriter, x: Value, tiling: _Tiling) -> tuple[Value, Value]:
     return reshaped(rw, image, batch, product(padded), channels), indices
 
 
-def _woven(rw: Rewriter, y: Value, node: Node, tiling: _Tiling) -> Value:
+def _interleaved(rw: Rewriter, y: Value, node: Node, tiling: _Tiling) -> Value:
     """From [batch, results of a tile, tiles, filters] to the Conv's result."""
     axes, counts = tiling.axes, tiling.counts
     rank, (batch, filters, *lengths) = len(axes), node.output.shape
@@ -164,7 +164,7 @@ def winograd(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it is no dense fp32 convolution with constant weights")
     filters, channels = numbers(weight.shape[:2])
     if min(filters, channels) < _LEAST_CHANNELS or min(max(geometry.strides), max(geometry.dilations)) > 1:
-        return Refusal("it is narrow, or both strided and dilated")
+        return Refusal("it has few channels, or both strided and dilated")
     axes = list(map(_Axis.of, geometry.kernel, geometry.strides, geometry.dilations))
     points, taps = math.prod(len(axis.b) for axis in axes), math.prod(geometry.kernel)
     if points > _MOST_PRODUCTS or points >= taps * math.prod(len(axis.a) for axis in axes):
@@ -179,7 +179,7 @@ def winograd(node: Node, rw: Rewriter) -> Rewrite:
     fills_blocks = not (filters % block or channels % block)
     has_few_tiles = tiles * _CHANNELS_PER_TILE <= min(filters, channels)
     multiply = _by_grouped_conv if fills_blocks and has_few_tiles else _by_batched_product
-    return _woven(rw, multiply(rw, x, weight, tiling), node, tiling)
+    return _interleaved(rw, multiply(rw, x, weight, tiling), node, tiling)
 
 
 def _spectrum(rw: Rewriter, g: Array, weight: Value, order: tuple[int, int]) -> Value:

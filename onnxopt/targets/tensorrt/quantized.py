@@ -163,7 +163,7 @@ class TensorRtQuantizer(Quantizer):
     def offers(self, seen: Observations) -> Iterator[Offer]:
         for site in self.sites:
             if site.is_table:  # an engine takes eight bits only into a DequantizeLinear, which would widen all rows
-                yield Offer(site, [], wide_ns=0)
+                yield Offer(site, [], float_ns=0)
             elif site.is_conv:
                 if seen[Probe(site.x, 1)].is_usable:
                     yield self._convolution(site, seen)

@@ -26,7 +26,7 @@ class Coded(NamedTuple):
 
 
 def operands_of(node: Node) -> list[Value]:
-    """The activations of a node that can carry eight bits. Any other has none."""
+    """The activations of a node that can run on eight bits. Empty for any other node."""
     if len(node.outputs) != 1 or node.output.dtype != TensorProto.FLOAT or node.output.type.shape is None:
         return []
     if node.op in _ANY_ARITY:
@@ -55,7 +55,7 @@ def clamp_after(value: Value) -> Node | None:
 
 
 def shut_below(value: Value) -> float | None:
-    """Where a value that only gates itself, as x in x × sigmoid(x), gives 0 or all but 0."""
+    """For a value that only gates itself, as x in x × sigmoid(x): the number below which the result is about 0."""
     gates = [node for node in value.consumers if node.op != "Mul"]
     if len(gates) != 1 or any(gates[0].output not in node.inputs for node in value.consumers if node.op == "Mul"):
         return None

@@ -12,8 +12,8 @@ from onnxopt.precision.quantization.products import Products
 from onnxopt.precision.quantization.statistics import Probe
 from onnxopt.precision.quantization.tables import table_offer
 from onnxopt.targets.ort_cpu.quantized.rates import Rates
+from onnxopt.targets.ort_cpu.quantized.region import Region
 from onnxopt.targets.ort_cpu.quantized.schemes import schemes
-from onnxopt.targets.ort_cpu.quantized.stretch import Stretch
 
 
 class CpuQuantizer(Quantizer):
@@ -22,26 +22,26 @@ class CpuQuantizer(Quantizer):
     def __init__(self, model: Model, processor: Processor, precision: str, kept: Collection[Node]) -> None:
         super().__init__(model, processor, precision, kept)
         self._rates = Rates(processor)
-        self._stretch = Stretch(model.graph, [site for site in self.sites if site.is_conv], kept, self._rates)
+        self._region = Region(model.graph, [site for site in self.sites if site.is_conv], kept, self._rates)
         self._products = [site for site in self.sites if not (site.is_conv or site.is_table)]
 
     def probes(self) -> Iterable[Probe]:
-        return [*(Probe(site.x, site.axis) for site in self._products), *self._stretch.probes()]
+        return [*(Probe(site.x, site.axis) for site in self._products), *self._region.probes()]
 
     def offers(self, seen: Observations) -> Iterator[Offer]:
-        yield from self._stretch.offers(seen)
+        yield from self._region.offers(seen)
         products = []
         for site in self._products:
             if (statistics := self.statistics(site, seen)).is_usable:
                 each = Products(site, statistics)
-                wide_ns = self._rates.product(each.size, bits=32)
-                choices = schemes(self._rates, each.size, self.precision, site.x in self.spoilable)
-                products.append(each.offer(choices, wide_ns))
+                float_ns = self._rates.product(each.size, bits=32)
+                choices = schemes(self._rates, each.size, self.precision, site.x in self.padded)
+                products.append(each.offer(choices, float_ns))
         yield from products
         yield from (table_offer(site, products) for site in self.sites if site.is_table)
 
     def borders(self, seen: Observations) -> Iterable[Border]:
-        return self._stretch.borders(seen)
+        return self._region.borders(seen)
 
     def carry(self, writer: Writer, node: Node) -> None:
-        self._stretch.carry(writer, node)
+        self._region.carry(writer, node)

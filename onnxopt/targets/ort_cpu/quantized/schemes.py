@@ -64,7 +64,7 @@ def _products(writer: Writer, x: Value, layers: Sequence[Layer], biases: Sequenc
 
 
 class _PerRow(_PerTensor):
-    """Each row is divided by its own peak first, so that one loud token does not drown the others."""
+    """Each row is divided by its own peak first, so that one outlier token does not coarsen the others' step."""
 
     name = "int8 by rows"
 
@@ -73,17 +73,17 @@ class _PerRow(_PerTensor):
 
     def variance(self, x: Activations) -> float:
         peaks = abs(x.rows).max(1, keepdims=True) + 1e-30
-        levelled = x.rows / peaks
-        return _variance(peaks * (levelled.max(initial=0) - levelled.min(initial=0)))
+        normalized = x.rows / peaks
+        return _variance(peaks * (normalized.max(initial=0) - normalized.min(initial=0)))
 
     def write(self, writer: Writer, x: Value, layers: Sequence[Layer], seen: Activations) -> Sequence[Value]:
         high, low = (writer.op(op, x, axes=[-1]) for op in ("ReduceMax", "ReduceMin"))
         peaks = writer.op("Max", high, writer.op("Neg", low), writer.floats(1e-12))
-        levelled, peaks = self._levelled(writer, x, peaks)
-        results = zip(_products(writer, levelled, layers, [ABSENT] * len(layers)), layers, strict=True)
+        normalized, peaks = self._normalized(writer, x, peaks)
+        results = zip(_products(writer, normalized, layers, [ABSENT] * len(layers)), layers, strict=True)
         return [writer.op("Add", writer.op("Mul", y, peaks), writer.floats(layer.bias)) for y, layer in results]
 
-    def _levelled(self, writer: Writer, x: Value, peaks: Value) -> tuple[Value, Value]:
+    def _normalized(self, writer: Writer, x: Value, peaks: Value) -> tuple[Value, Value]:
         """The rows over their peaks, and what their results are to be multiplied by."""
         return writer.op("Mul", x, writer.op("Reciprocal", peaks)), peaks
 
@@ -96,11 +96,11 @@ class _IsolatedRows(_PerRow):
     def ns(self, size: Size, passes: int) -> float:
         return super().ns(size, passes + 1)
 
-    def _levelled(self, writer: Writer, x: Value, peaks: Value) -> tuple[Value, Value]:
-        levelled, _ = super()._levelled(writer, x, peaks)
-        totals = writer.op("ReduceSum", levelled, axes=[-1])
+    def _normalized(self, writer: Writer, x: Value, peaks: Value) -> tuple[Value, Value]:
+        normalized, _ = super()._normalized(writer, x, peaks)
+        totals = writer.op("ReduceSum", normalized, axes=[-1])
         is_finite = writer.op("Less", writer.op("Abs", totals), writer.floats(np.inf))
-        rows = writer.op("Where", is_finite, levelled, writer.floats(0))
+        rows = writer.op("Where", is_finite, normalized, writer.floats(0))
         return rows, writer.op("Where", is_finite, peaks, writer.floats(np.nan))
 
 
@@ -148,15 +148,15 @@ class _PerBlock(Scheme):
         )
 
 
-def schemes(rates: Rates, size: Size, precision: str, is_spoilable: bool) -> list[Scheme]:
+def schemes(rates: Rates, size: Size, precision: str, is_padded: bool) -> list[Scheme]:
     """Where a padded row may hold anything, only those in which it cannot affect the others."""
 
     def by_blocks(dtype: int, bits: int) -> Iterator[Scheme]:
         if block := next((block for block in _BLOCKS[bits] if not size.inputs % block), None):
             yield _PerBlock(rates, dtype, block)
 
-    found: list[Scheme] = [_IsolatedRows(rates) if is_spoilable else _PerTensor(rates)]
-    found += [_PerRow(rates)] if size.rows > 1 and not is_spoilable else []
+    found: list[Scheme] = [_IsolatedRows(rates) if is_padded else _PerTensor(rates)]
+    found += [_PerRow(rates)] if size.rows > 1 and not is_padded else []
     found += by_blocks(TensorProto.INT8, 8) if size.rows <= _FEW_ROWS else ()
     found += by_blocks(TensorProto.INT4, 4) if precision == "int4" else ()
     return found

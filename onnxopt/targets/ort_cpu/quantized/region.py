@@ -1,9 +1,9 @@
-"""Convolutions in eight bits, and the stretch of the graph that stays in eight bits between them.
+"""Convolutions in eight bits, and the region of the graph that stays in eight bits between them.
 
 The integer kernels work channels-last and the float ones in blocks, so each change of type is a change of layout too.
 A convolution is therefore cheap only beside others that are quantized, which `borders` tells the search.
 
-Each tensor of the stretch has a fixed step, and a scale for each channel that the weights on both sides take up.
+Each tensor of the region has a fixed step, and a scale for each channel that the weights on both sides take up.
 Tensors that an Add or a pool connects are one *family*, and share those scales.
 """
 
@@ -36,7 +36,7 @@ _LONGEST_BLOCK = 5
 _LARGEST_BIAS = 2**30
 
 
-class Stretch:
+class Region:
     def __init__(self, graph: Graph, convolutions: Sequence[Site], kept: Collection[Node], rates: Rates) -> None:
         self._rates, self._kept = rates, kept
         self._sites = {site.heads[0]: self._with_clamp(site) for site in convolutions}
@@ -59,9 +59,9 @@ class Stretch:
         self._operands[node], self._results[node], self._makers[result] = operands, result, node
 
     def _drop_dead_ends(self) -> None:
-        """A carrier that leads to no convolution would round its result, and spare no conversion.
+        """Drop the carriers that lead to no convolution. They would round their results and save no conversion.
 
-        A pool does spare one, if the stretch goes on beside it.
+        A global pool does save one if its operand has another reader in the region.
         """
         for node, operands in reversed(list(self._operands.items())):
             readers = self._results[node].consumers
@@ -100,7 +100,7 @@ class Stretch:
     def _blocks(self) -> Iterator[list[Site]]:
         """Runs of convolutions that end where the fewest tensors are live, such as a network's residual blocks.
 
-        One wide convolution between two narrow ones would gain little, since its operand and result are still rounded.
+        One fp32 convolution between two int8 ones would gain little, since its operand and result are still rounded.
         """
         order = list(self._operands)
         last_read = {value: at for at, node in enumerate(order) for value in self._operands[node]}
@@ -122,9 +122,9 @@ class Stretch:
         return None
 
     def _floor(self, value: Value, statistics: Mapping[Value, Statistics]) -> Array | None:
-        """No codes need be spent where a gate is shut, or below −y before relu(value + y).
+        """The value below which nothing needs to be represented: where a gate is 0, or −y before relu(value + y).
 
-        Equal shapes are sampled at equal positions.
+        Values of equal shape are sampled at the same positions.
         """
         if (shut := carriers.shut_below(value)) is not None:
             return np.array(shut, np.float32)
@@ -170,8 +170,8 @@ class Stretch:
             ns += self._conversion(statistics[x]) / len(x.uses)
         if any(reader not in self._operands for reader in y.consumers):
             ns += self._conversion(statistics[y])
-        wide_ns = self._rates.product(size, 32, effort) + self._rates.passes(1, statistics[y].elements)
-        return Offer(site, [_Convolution(self, site, windows, ns)], wide_ns, size.operations)
+        float_ns = self._rates.product(size, 32, effort) + self._rates.passes(1, statistics[y].elements)
+        return Offer(site, [_Convolution(self, site, windows, ns)], float_ns, size.operations)
 
     def _conversion(self, seen: Statistics) -> float:
         return self._rates.passes(_CONVERSION_PASSES, seen.elements)
@@ -221,15 +221,15 @@ def _by_channel(writer: Writer, x: Value, factors: Array, rank: int) -> Value:
 class _Convolution(Form):
     name = "int8 with fixed steps"
 
-    def __init__(self, stretch: Stretch, site: Site, windows: Statistics, ns: float) -> None:
-        self._stretch, self._site, self._windows = stretch, site, windows
+    def __init__(self, region: Region, site: Site, windows: Statistics, ns: float) -> None:
+        self._region, self._site, self._windows = region, site, windows
         self.ns, self.bytes = ns, site.weights[0].size
 
     @functools.cached_property
     def _layer(self) -> Layer:
         """The result's scales go into the filters' steps. The depthwise kernel widens before it adds."""
         projection = self._site.projections[0]
-        x, y = (self._stretch.ranges[value] for value in (self._site.x, *self._site.results))
+        x, y = (self._region.ranges[value] for value in (self._site.x, *self._site.results))
         is_depthwise = projection.channels == 1 and projection.filters == projection.groups > 1
         codes, steps, bias = round_kernel(projection, self._windows, x, Grid(TensorProto.INT8, 0, not is_depthwise))
         # A filter of zeros has next to no step, and its bias would not fit.
@@ -238,10 +238,10 @@ class _Convolution(Form):
         return Layer(codes, steps / y.scale, units.astype(np.int32))
 
     def write(self, writer: Writer) -> Sequence[Value]:
-        stretch, x, (y,) = self._stretch, self._site.x, self._site.results
+        region, x, (y,) = self._region, self._site.x, self._site.results
         codes, steps, bias = self._layer
-        operand = stretch.codes(writer, x), *parameters(writer, stretch.ranges[x])
+        operand = region.codes(writer, x), *parameters(writer, region.ranges[x])
         kernel = writer.constant(codes), writer.floats(steps), writer.constant(np.zeros((), np.int8))
-        result = *parameters(writer, stretch.ranges[y]), writer.constant(bias)
+        result = *parameters(writer, region.ranges[y]), writer.constant(bias)
         result_codes = writer.op("QLinearConv", *operand, *kernel, *result, **self._site.heads[0].attrs)
-        return [stretch.floats(writer, y, result_codes)]
+        return [region.floats(writer, y, result_codes)]
