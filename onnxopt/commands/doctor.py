@@ -46,7 +46,7 @@ tiny (float[batch, 1, 3, 3] x) => (float[batch, 2] y) <
 class Finding:
     name: str
     status: Literal["ok", "missing", "broken"]
-    """What is missing only takes a feature away. What is broken is there and does not work, or clashes."""
+    """"missing" only disables a feature. "broken" is installed, but does not work or clashes with another package."""
     detail: str
     remedy: str | None = None
 
@@ -82,7 +82,8 @@ def doctor(*, device: int = 0, progress: Progress | None = None) -> DoctorResult
         if progress:
             progress(f"Trying {backend.name}")
         last_resort = stack.install_ort() if backend is ORT_CUDA else None
-        backends.append(_try_backend(backend, device, next(filter(None, map(remedies.get, names)), last_resort)))
+        remedy = next((remedies[name] for name in names if remedies.get(name)), last_resort)
+        backends.append(_try_backend(backend, device, remedy))
     return DoctorResult(components, backends)
 
 
@@ -97,8 +98,12 @@ def pip(verb: str, *packages: str) -> str:
     return shlex.join(words)
 
 
+def _reinstall(installed: Sequence[str], install: str) -> str:
+    return f"{pip('uninstall', *installed)} && {install}" if installed else install
+
+
 class _Stack:
-    """The libraries, held against the newest CUDA that both the driver and this Python have wheels for."""
+    """The libraries, checked against the newest CUDA that both the driver and this Python have wheels for."""
 
     def __init__(self, gpu: driver.Gpu | None) -> None:
         self.gpu = gpu
@@ -121,32 +126,31 @@ class _Stack:
             yield Finding("Driver", "missing", f"{gpu[0].upper()}{gpu[1:]}.", _GET_A_DRIVER)
             return
         version = "for CUDA {}.{}".format(*gpu.cuda)
-        yield (
-            Finding("Driver", "broken", version, _GET_A_DRIVER)
-            if gpu.cuda[0] < 12
-            else Finding("Driver", "ok", version)
-        )
+        if gpu.cuda[0] < 12:
+            yield Finding("Driver", "broken", version, _GET_A_DRIVER)
+        else:
+            yield Finding("Driver", "ok", version)
         yield Finding("GPU", "ok", str(gpu))
 
     def onnxruntime(self) -> Iterator[Finding]:
         versions = {name: version for name in _RUNTIMES if (version := installed_version(name))}
         listed = " and ".join(f"{name} {version}" for name, version in versions.items())
         wanted = _ORT_FOR_CUDA[self.cuda] if self.gpu and platform.machine() in ("x86_64", "AMD64") else "onnxruntime"
-        afresh = " && ".join([pip("uninstall", *versions)] * bool(versions) + [pip("install", wanted)])
+        reinstall = _reinstall(list(versions), pip("install", wanted))
         if len(versions) > 1:
-            yield Finding("ONNX Runtime", "broken", f"{listed} overwrite each other's files.", afresh)
+            yield Finding("ONNX Runtime", "broken", f"{listed} overwrite each other's files.", reinstall)
             return
         try:
             with ort_child() as child:
                 version, cuda = child.call(ort.build_versions)
         except RunError as error:
-            yield Finding("ONNX Runtime", "broken", f"It does not load: {error}", afresh)
+            yield Finding("ONNX Runtime", "broken", f"It does not load: {error}", reinstall)
             return
         listed = listed or version
         if cuda is None:
             yield Finding("ONNX Runtime", "ok", f"{listed}, without CUDA")
             if self.gpu:
-                yield Finding("cuDNN", "missing", "This ONNX Runtime cannot use it.", afresh)
+                yield Finding("cuDNN", "missing", "This ONNX Runtime cannot use it.", reinstall)
         elif self.gpu and cuda > self.gpu.cuda[0]:
             yield Finding("ONNX Runtime", "broken", f"{listed} needs a driver for CUDA {cuda}.", self.install_ort())
         else:
@@ -165,20 +169,22 @@ class _Stack:
         ]
         if not present and not any(map(importlib.util.find_spec, (editions.RTX, editions.CLASSIC))):
             return Finding("TensorRT", "missing", "It is not installed.", remedy)
-        afresh = f"{pip('uninstall', *present)} && {remedy}" if present else remedy
+        reinstall = _reinstall(present, remedy)
         for stem in ("tensorrt-rtx", "tensorrt"):
             if {f"{stem}-cu12", f"{stem}-cu13"} <= {*present}:
                 return Finding(
-                    "TensorRT", "broken", f"{stem}-cu12 and {stem}-cu13 overwrite each other's files.", afresh
+                    "TensorRT", "broken", f"{stem}-cu12 and {stem}-cu13 overwrite each other's files.", reinstall
                 )
         try:
             edition = editions.find_edition(device)
             with ort_child() as child:
                 child.call(_load, edition)
         except (BackendUnavailableError, RunError) as error:
-            return Finding("TensorRT", "broken", str(error), afresh)
+            return Finding("TensorRT", "broken", str(error), reinstall)
         if self.gpu and (obstacle := edition.obstacle(device)):
-            return Finding("TensorRT", "broken", f"{edition} builds engines but cannot run them: {obstacle}.", afresh)
+            return Finding(
+                "TensorRT", "broken", f"{edition} builds engines but cannot run them: {obstacle}.", reinstall
+            )
         return Finding("TensorRT", "ok", str(edition) + (f", for CUDA {edition.cuda}" if edition.cuda else ""))
 
 
@@ -194,7 +200,7 @@ def _load(edition: editions.Edition) -> None:
 
 
 def _try_backend(backend: Backend, device: int, remedy: str | None) -> Finding:
-    """The tiny model goes the way of a user's: through `bench`, against its outputs on the CPU."""
+    """Run the tiny model through `bench`, which compares its outputs with those on the CPU."""
     name = backend.name
     if problem := backend.obstacle(device):
         return Finding(name, "missing", problem, remedy)

@@ -87,20 +87,27 @@ class _Evidence:
         return self._matches.get(value.name or "", NO_MATCH)
 
     def _suspects(self) -> list[Value]:
-        """The values that leap further than rounding explains, and that are not computed from another such value."""
-        distances, leaps = self._distances, dict[Value, float]()
+        """The values whose distance jumps more than rounding explains, and that depend on no other such value."""
+        jumps: dict[Value, float] = {}
         for node in self._nodes:
-            before = max([self._noise, *(distances.get(value, 0) for value in node.operands())])
-            leaps |= {v: distances[v] / before for v in node.outputs if distances.get(v, 0) > 2 * before}
-        sure = {v for v in leaps if leaps[v] >= _JUMP and self._match(v).distance >= _NOT_ROUNDING * self._noise}
-        largest = max(leaps.values(), default=0)
-        marked, tainted, suspects = sure or {v for v in leaps if leaps[v] >= largest / 3}, set[Value](), []
+            before = max([self._noise, *(self._distances.get(value, 0) for value in node.operands())])
+            for value in node.outputs:
+                if self._distances.get(value, 0) > 2 * before:
+                    jumps[value] = self._distances[value] / before
+        beyond_rounding = _NOT_ROUNDING * self._noise
+        marked = {value for value in jumps if jumps[value] >= _JUMP and self._match(value).distance >= beyond_rounding}
+        if not marked:
+            largest = max(jumps.values(), default=0)
+            marked = {value for value in jumps if jumps[value] >= largest / 3}
+        suspects: list[Value] = []
+        affected: set[Value] = set()
         for node in self._nodes:
-            if tainted.isdisjoint(node.operands()):
-                suspects += (found := [value for value in node.outputs if value in marked])
-                tainted.update(found)
+            if affected.isdisjoint(node.operands()):
+                found = [value for value in node.outputs if value in marked]
+                suspects += found
+                affected.update(found)
             else:
-                tainted.update(node.outputs)
+                affected.update(node.outputs)
         return suspects
 
 

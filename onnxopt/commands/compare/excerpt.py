@@ -1,4 +1,4 @@
-"""The subgraphs of two models around their first divergence, both with the first model's names and layouts at the ends."""
+"""The subgraphs of two models around their first divergence, both with the first model's interface."""
 
 from __future__ import annotations
 
