@@ -64,8 +64,9 @@ def save(
     *,
     external_data: bool | None = None,
     check: Check | None = None,
+    max_bytes: int = _PROTOBUF_LIMIT,
 ) -> list[Path]:
-    """Write a model. Its weights go to a data file if they came from one or exceed protobuf's 2 GB.
+    """Write a model. Its weights go to a data file if they came from one, or if it would exceed `max_bytes`.
 
     `check` sees the finished file under a temporary name, and can raise to keep it from replacing anything.
     Returns the data files of the replaced model that the new one does not read. They stay, because a copy of that
@@ -75,14 +76,14 @@ def save(
     if any(path.resolve() == data.resolve() for data in model.data_files):
         raise InputError(f"{path} holds the input's weights. Choose another output.")
     skeleton, weights = to_skeleton(model)
-    too_large = skeleton.ByteSize() + sum(tensor.nbytes + len(name) + 64 for name, tensor in weights) > _PROTOBUF_LIMIT
+    size = skeleton.ByteSize() + sum(tensor.nbytes + len(name) + 64 for name, tensor in weights)
     if external_data is None:
         external_data = bool(model.data_files)
     earlier = _data_files_at(path, model)
     data = None
     with contextlib.ExitStack() as on_failure:
         with atomic_write(path, check) as stream:
-            if too_large or external_data:
+            if size > max_bytes or external_data:
                 mode = _shared_permissions(earlier or [path], model.data_files)
                 weights, data = _write_data(skeleton.graph, weights, path, mode, on_failure)
             wire.write_model(skeleton, weights, stream)

@@ -1,12 +1,12 @@
-"""Which passes to run, and for where."""
+"""Which passes to run, and for which target."""
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from onnxopt.analysis.cost.processors import PORTABLE, PROCESSORS, Processor, host_processor
+from onnxopt.arguments import unknown_name
 from onnxopt.errors import InputError
 from onnxopt.options import DEFAULT_TARGET, QUANTIZED
 from onnxopt.passes.engine import RewriteKey
@@ -29,7 +29,7 @@ class Plan:
     processor: str = PORTABLE
     """The kind of CPU that the cost model describes."""
     rates: Processor | None = None
-    """Those that were timed on it, in place of the stored ones."""
+    """Rates that were measured on this machine, in place of the stored ones."""
     referee: Referee | None = None
     precision: str = "fp32"
     """What the model will be converted to after the passes."""
@@ -89,6 +89,4 @@ class Plan:
 def _require_known(kind: str, names: Sequence[str], known: Sequence[str]) -> None:
     for name in names:
         if name not in known:
-            close = difflib.get_close_matches(name, known, 1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Choose from {', '.join(known)}."
-            raise InputError(f"There is no {kind} {name!r}. {hint}")
+            raise unknown_name(kind, name, known)

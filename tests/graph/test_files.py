@@ -14,7 +14,7 @@ import pytest
 from onnx import numpy_helper
 
 from onnxopt.errors import InputError
-from onnxopt.graph import Tensor, files, from_proto, load, save, to_proto
+from onnxopt.graph import Tensor, from_proto, load, save, to_proto
 from onnxopt.pipeline import Plan, run
 from tests.support import parse
 
@@ -60,9 +60,8 @@ def test_external_data_stays_external(external, tmp_path):
     np.testing.assert_array_equal(weights(tmp_path / "out.onnx"), weights(external))
 
 
-def test_what_exceeds_the_protobuf_limit_goes_to_a_data_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_PROTOBUF_LIMIT", 30_000)
-    save(from_proto(parse(TEXT)), tmp_path / "m.onnx")
+def test_what_exceeds_the_protobuf_limit_goes_to_a_data_file(tmp_path):
+    save(from_proto(parse(TEXT)), tmp_path / "m.onnx", max_bytes=30_000)
     assert sorted(contents(tmp_path)) == ["m.onnx", "m.onnx.data"]
 
 
