@@ -28,17 +28,23 @@ CONSTANTS = {
 }
 
 
-def rounded(model, precision):
+def can_round(node):
+    has_floats = any(value.dtype == recast.FLOAT for value in (*node.inputs, *node.outputs))
+    return has_floats and node.op not in ("CastLike", "Range")
+
+
+def rounded(model, precision, protects=True):
     """The model as it would compute in 16 bits, and the operators that do."""
     Shapes(editable := from_proto(model))
     rules = policy.assess(editable, to := FORMATS[precision], {})
-    recast.convert(editable, set(rules.candidates), rules.masks, to, interface=False)
+    low = {*rules.candidates, *(() if protects else (node for node in editable.graph.walk() if can_round(node)))}
+    recast.convert(editable, low, rules.masks, to, interface=False)
     recast.simulate(editable, to)
     return to_proto(editable), [node.op for node in rules.candidates]
 
 
-def is_close(model, precision, feed):
-    expected, actual = (session(m).run(None, feed)[0] for m in (model, rounded(model, precision)[0]))
+def is_close(model, precision, feed, protects=True):
+    expected, actual = (session(m).run(None, feed)[0] for m in (model, rounded(model, precision, protects)[0]))
     tolerance = {"fp16": 0.01, "bf16": 0.05}[precision] * np.abs(expected).max()
     return expected.shape == actual.shape and np.allclose(actual, expected, rtol=0, atol=tolerance)
 
@@ -105,10 +111,8 @@ def test_it_survives_real_inputs_and_the_products_are_converted(body, inputs, fe
 
 
 @pytest.mark.parametrize(("body", "inputs", "feed"), CASES.values(), ids=CASES)
-def test_it_would_not_survive_without_the_protection(body, inputs, feed, monkeypatch):
-    monkeypatch.setattr(policy, "protected", lambda order: {})
-    monkeypatch.setattr(policy, "integer_arithmetic", lambda order, settled: set())
-    assert not is_close(around(body, inputs), "fp16", feed)
+def test_it_would_not_survive_without_the_protection(body, inputs, feed):
+    assert not is_close(around(body, inputs), "fp16", feed, protects=False)
 
 
 @pytest.mark.parametrize("precision", FORMATS)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from onnxopt.analysis.bodies import parts_of
 from onnxopt.graph import Node
 from onnxopt.ops.einsum import summed_terms
 from onnxopt.passes.invariants.change import Change
@@ -22,8 +23,9 @@ def steeper_growth(change: Change) -> Refusal | None:
     leaves = {leaf for shape in new_tensors | new_work for dim in shape for leaf in symbols(dim)}
     if not leaves:
         return None
-    old_tensors = {value.type.shape or () for node in change.removed for value in (*node.inputs, *node.outputs)}
-    old_work = _work(change.removed) | old_tensors
+    removed = [part for node in change.removed for part in (node, *parts_of(node))]  # a fused attention has scores too
+    old_tensors = {value.type.shape or () for node in removed for value in (*node.inputs, *node.outputs)}
+    old_work = _work(removed) | old_tensors
     for leaf in (None, *leaves):
         for new, old in ((new_tensors, old_tensors), (new_work, old_work)):
             if _highest_degree(new, leaf) > max(_highest_degree(old, leaf), 1):

@@ -4,7 +4,7 @@
 
 `region` finds the nodes that could work in that layout, `cut` chooses those that should, and `switch` rebuilds them.
 The cut counts only the shuffles, so it may offer several choices, and the cost model has the last word on each.
-`verdicts` caches what was refused.
+`refusals` caches what was refused.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ from onnxopt.ops.axes.description import Change
 from onnxopt.ops.crossing import SHUFFLE_OPS, Crossing, as_shuffle, chain
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shuffles.cut import Cut, best_cut
+from onnxopt.passes.shuffles.refusals import Attempt, RefusalsBySweep
 from onnxopt.passes.shuffles.region import MOST_READERS, CrossingCache, Region
 from onnxopt.passes.shuffles.switch import switch
-from onnxopt.passes.shuffles.verdicts import Question, VerdictsBySweep
 
 _MOST_NODES = 1024  # in a region
 _MOST_NODES_NEARBY = 48  # in the region of a follow-up, which looks only around the rewrite that it follows
@@ -37,7 +37,7 @@ class _Proposal(NamedTuple):
 
 
 class _Choices(NamedTuple):
-    """Sets of nodes to switch, each list from the boldest change of kernels to none."""
+    """Sets of nodes to switch, each list from the greatest change of kernels to none."""
 
     gains: list[dict[Node, Crossing]]
     """Those that would copy less."""
@@ -51,32 +51,32 @@ _NO_CHOICES = _Choices([], [])
 @rule(*SHUFFLE_OPS)
 def move_shuffle(node: Node, rw: Rewriter) -> Iterator[Rewrite]:
     """f(s(x), y) <-> s'(f'(x, s''(y))), for all the nodes of a region that gain by it together."""
-    verdicts = rw.memo(VerdictsBySweep).of(rw.sweep)
+    refusals = rw.memo(RefusalsBySweep).of(rw.sweep)
     is_nested = rw.is_nested
     most_nodes = _MOST_NODES_NEARBY if is_nested else _MOST_NODES
     reasons: dict[str, str] = {}
-    explored: list[tuple[Question, _Choices]] = []
+    explored: list[tuple[Attempt, _Choices]] = []
     for side, start, view in list(_proposals(node)):
-        reason = verdicts.reason_against(start, view, is_nested)
+        reason = refusals.reason_against(start, view, is_nested)
         if reason is None:
             region = Region(node.graph, start, view, rw.memo(CrossingCache), most_nodes)
             reason = _reason_to_stay(region)
-            question = Question(region, is_nested)
-            choices = _NO_CHOICES if verdicts.has_refused_alike(question) else _choices(region, rw.sizes)
-            explored.append((question, choices))
+            attempt = Attempt(region, is_nested)
+            choices = _NO_CHOICES if refusals.has_refused_alike(attempt) else _choices(region, rw.sizes)
+            explored.append((attempt, choices))
             for switched in choices.gains:
                 yield _switch_if_possible(rw, switched)
         reasons.setdefault(side, reason)
-    for question, choices in explored:
+    for attempt, choices in explored:
         for switched in choices.ties:
             yield _switch_if_possible(rw, switched)
-        verdicts.refuse(question, _reason_to_stay(question.region))  # the engine comes back only if it kept nothing
+        refusals.refuse(attempt, _reason_to_stay(attempt.region))  # the engine comes back only if it kept nothing
     explanation = "; ".join(f"{side} it, {reason}" for side, reason in reasons.items())
-    yield Refusal(explanation or "it leads to another shuffle, and together they are in normal form")
+    yield Refusal(explanation or "it leads to another shuffle, and together they are in canonical form")
 
 
 def _switch_if_possible(rw: Rewriter, switched: dict[Node, Crossing]) -> Rewrite:
-    """A choice that cannot be built is refused by itself, so that the region still comes to a verdict."""
+    """A choice that cannot be built is refused by itself, so that the region's other choices are still tried."""
     try:
         return switch(rw, switched)
     except (NotConstant, UnknownRank) as cause:
@@ -88,7 +88,7 @@ def _proposals(node: Node) -> Iterator[_Proposal]:
     last, end = as_shuffle(node), node.output
     has_few_readers = len(end.uses) <= MOST_READERS
     if not last or (has_few_readers and all(as_shuffle(reader) for reader, _ in end.uses)):
-        return  # the last shuffle of a chain speaks for it
+        return  # a chain is handled at its last shuffle
     top, whole = chain(end)
     if has_few_readers:
         for view in _variants(whole.inverse(), last.inverse()):
@@ -128,8 +128,8 @@ def _choices(region: Region, sizes: ExampleSizes) -> _Choices:
         return len(nodes) <= _FEW_NODES or not norms or cut.saved_bytes >= sum(sizes.bytes(n.output) for n in norms)
 
     cuts = []
-    for boldest in sorted({crossing.change for crossing in region.crossings.values()}, reverse=True):
-        allowed = {node: crossing for node, crossing in region.crossings.items() if crossing.change <= boldest}
+    for greatest in sorted({crossing.change for crossing in region.crossings.values()}, reverse=True):
+        allowed = {node: crossing for node, crossing in region.crossings.items() if crossing.change <= greatest}
         cuts.append(best_cut(allowed, sizes))
     gains = dict.fromkeys(cut.fewest for cut in cuts if cut.gain > 0 and repays_norms(cut.fewest, cut))
     ties = dict.fromkeys(cut.most for cut in cuts if cut.most and cut.most not in gains and repays_norms(cut.most, cut))

@@ -82,7 +82,7 @@ class _Layouts:
 
 
 def _fitted(rw: Rewriter, value: Value, view: Shuffle) -> Value:
-    """A rebuilt result with the shape that was planned for it, which inference may spell differently."""
+    """A rebuilt result with the shape that was planned for it, which inference may express differently."""
     inferred, planned = value.type.shape, view.target
     if inferred is None or (len(inferred) == len(planned) and all(map(_may_be, inferred, planned))):
         value.type = value.type._replace(shape=planned)

@@ -2,6 +2,7 @@ import onnx
 import pytest
 
 from tests.passes.programs import leaves
+from tests.support import ops, optimized, parse
 
 LINEAR_ATTENTION = (
     "x[N,8]: h = Relu(MatMul(x, W[8,8])); Div(MatMul(h, MatMul(T10(h), h)), MatMul(h, T10(ReduceSum(h, [0]))))"
@@ -36,3 +37,10 @@ def test_linear_attention_holds_no_square_matrix():
     shapes = onnx.shape_inference.infer_shapes(result).graph.value_info
     dynamic_axes = [sum(not dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in shapes]
     assert max(dynamic_axes) == 1
+
+
+def test_a_fused_attention_may_be_decomposed_since_it_is_quadratic_already():
+    model = parse("""<ir_version: 10, opset_import: ["" : 18, "com.microsoft" : 1]>
+        g (float[1,N,256] x) => (float[1,N,256] y) <float[256,768] w = ?, float[768] b = ?>
+        { y = com.microsoft.Attention <num_heads = 4> (x, w, b) }""")
+    assert "Softmax" in ops(optimized(model, target="ort-cpu", precision="int8", processor="avx2"))

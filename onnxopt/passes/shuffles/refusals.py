@@ -3,8 +3,8 @@
 In a transformer, the transpose of the keys in each layer proposes one layout to the residual stream, which joins all
 layers. Two things keep that from being decided once for each layer, over all layers:
 
-- A refusal is entered under every value of the region. The other layers' proposals find it there.
-- It is entered under the region's fingerprint too. A follow-up looks at only a layer or two, so each has a region of
+- A refusal is stored under every value of the region. The other layers' proposals find it there.
+- It is stored under the region's fingerprint too. A follow-up looks at only a layer or two, so each has a region of
   its own, but they are all built alike.
 
 Only refusals are cached, so a stale entry can cost a rewrite and never make a wrong one. And all are dropped when the
@@ -28,26 +28,26 @@ _CONTEXT = 4  # how far from a region the nodes must be alike too, since they de
 
 
 @dataclass
-class Question:
-    """Whether a region should take its layout. A follow-up explores less, so it does not answer for the top level."""
+class Attempt:
+    """An attempt to switch a region. A follow-up explores less, so its refusal does not count at the top level."""
 
     region: Region
     is_nested: bool
 
     @functools.cached_property
-    def outline(self) -> Hashable:
-        """Equal for questions that may be alike. It is much cheaper than the details."""
+    def coarse_key(self) -> Hashable:
+        """Equal for attempts that may be alike. It is much cheaper than the exact key."""
         return self.is_nested, self.region.view, tuple(sorted(node.op for node in self.region.crossings))
 
     @functools.cached_property
-    def details(self) -> Hashable:
+    def exact_key(self) -> Hashable:
         """Equal for regions that are built alike, stand among like nodes, and would be switched in the same way."""
         crossings = self.region.crossings
         nodes = surroundings(crossings, _CONTEXT)
         return fingerprint(nodes), tuple(crossings[node].shuffles if node in crossings else None for node in nodes)
 
 
-class _Verdict(NamedTuple):
+class _Refused(NamedTuple):
     reason: str
     uses: dict[Value, set[tuple[Node, int]]]
     """Of the region's values, when it refused."""
@@ -56,50 +56,50 @@ class _Verdict(NamedTuple):
         return all(value.uses.keys() == uses for value, uses in self.uses.items())
 
 
-class Verdicts:
+class Refusals:
     """The refusals of one sweep."""
 
     def __init__(self) -> None:
-        self._top_level: dict[tuple[Value, Shuffle], _Verdict] = {}
-        self._latest: dict[tuple[Value, Shuffle], _Verdict] = {}
+        self._top_level: dict[tuple[Value, Shuffle], _Refused] = {}
+        self._latest: dict[tuple[Value, Shuffle], _Refused] = {}
         """At top level or not."""
-        self._details: dict[Hashable, set[Hashable]] = {}
-        """By outline. Most outlines come only once, so the first question of each leaves no details."""
+        self._exact_keys: dict[Hashable, set[Hashable]] = {}
+        """By coarse key. Most come only once, so no exact key is computed for the first attempt of each."""
 
     def reason_against(self, value: Value, view: Shuffle, is_nested: bool) -> str | None:
         """Why a region refused this view of one of its values, if one did and that still stands."""
-        verdict = (self._latest if is_nested else self._top_level).get((value, view))
-        if verdict is None:
+        refused = (self._latest if is_nested else self._top_level).get((value, view))
+        if refused is None:
             return None
-        can_wait = len(verdict.uses) > _LARGE and not is_nested
-        return verdict.reason if can_wait or verdict.is_current() else None
+        can_wait = len(refused.uses) > _LARGE and not is_nested
+        return refused.reason if can_wait or refused.is_current() else None
 
-    def has_refused_alike(self, question: Question) -> bool:
-        refused = self._details.get(question.outline)
-        return refused is not None and question.details in refused
+    def has_refused_alike(self, attempt: Attempt) -> bool:
+        refused = self._exact_keys.get(attempt.coarse_key)
+        return refused is not None and attempt.exact_key in refused
 
-    def refuse(self, question: Question, reason: str) -> None:
-        views = question.region.views
+    def refuse(self, attempt: Attempt, reason: str) -> None:
+        views = attempt.region.views
         uses = {value: set(value.uses) for value in views if len(value.uses) <= MOST_READERS}
-        entries = dict.fromkeys(views.items(), _Verdict(reason, uses))
+        entries = dict.fromkeys(views.items(), _Refused(reason, uses))
         self._latest.update(entries)
-        if not question.is_nested:
+        if not attempt.is_nested:
             self._top_level.update(entries)
-        if question.outline in self._details:
-            self._details[question.outline].add(question.details)
+        if attempt.coarse_key in self._exact_keys:
+            self._exact_keys[attempt.coarse_key].add(attempt.exact_key)
         else:
-            self._details[question.outline] = set()
+            self._exact_keys[attempt.coarse_key] = set()
 
 
-class VerdictsBySweep:
+class RefusalsBySweep:
     """Holds those of the current sweep, and drops the others."""
 
     def __init__(self) -> None:
         self._sweep = 0
-        self._verdicts = Verdicts()
+        self._refusals = Refusals()
 
-    def of(self, sweep: int) -> Verdicts:
+    def of(self, sweep: int) -> Refusals:
         if sweep != self._sweep:
             self._sweep = sweep
-            self._verdicts = Verdicts()
-        return self._verdicts
+            self._refusals = Refusals()
+        return self._refusals
