@@ -6,7 +6,7 @@ import pytest
 
 from onnxopt.runtime import ort
 from onnxopt.runtime.settings import EngineOptions
-from onnxopt.targets.tensorrt.runtime.trials import trials
+from onnxopt.targets.tensorrt.runtime.engines import trials
 from tests.tensorrt_support import RealBuilder
 
 OLD_RUNTIME_DEFECTS = {

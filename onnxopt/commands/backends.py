@@ -25,9 +25,9 @@ from onnxopt.runtime.settings import Settings
 from onnxopt.runtime.timing import Schedule
 from onnxopt.targets.tensorrt.build import BuildResult, build_file
 from onnxopt.targets.tensorrt.runtime.edition import require_gpu
-from onnxopt.targets.tensorrt.runtime.loaders import chain_on_gpu, engine_on_gpu
 from onnxopt.targets.tensorrt.runtime.loading import EngineFile
 from onnxopt.targets.tensorrt.runtime.options import Profile
+from onnxopt.targets.tensorrt.runtime.runner import chain_on_gpu, engine_on_gpu
 
 GPU_WARM_UP_SECONDS = 0.2  # an idle GPU lowers its clocks
 _PROBE = '<ir_version: 8, opset_import: ["" : 17]> probe (float x) => (float y) { y = Neg (x) }'

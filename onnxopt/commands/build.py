@@ -9,10 +9,10 @@ from pathlib import Path
 
 from onnxopt import data as feeds
 from onnxopt.analysis.shapes import Shapes
-from onnxopt.commands.diagnosis import FAILING, Failure, diagnose
+from onnxopt.commands.diagnosis import diagnose
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError
-from onnxopt.graph import Model, load, save
+from onnxopt.graph import load, save
 from onnxopt.options import InputOptions, Inputs, StrPath
 from onnxopt.precision.half import conversion as half
 from onnxopt.precision.request import Request
@@ -21,7 +21,7 @@ from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
 from onnxopt.session.sources import ModelLike
-from onnxopt.targets.tensorrt.build import BuildResult, build_file, ranges_of, unasked_sizes
+from onnxopt.targets.tensorrt.build import BuildResult, build_file, ranges_of, refuse_overwriting, unasked_sizes
 from onnxopt.targets.tensorrt.limits import find_blockers
 from onnxopt.targets.tensorrt.runtime.edition import Edition, find_edition
 from onnxopt.targets.tensorrt.runtime.options import Profile
@@ -29,18 +29,13 @@ from onnxopt.targets.tensorrt.runtime.profiles import conflict_in, covering, rea
 
 
 def _example_feeds(session: Session, generator: InputGenerator) -> list[Feed]:
-    """The given feeds, and one at the given sizes. Sizes that are left open are solved for, and confirmed by a run."""
+    """The given samples, and one at the given sizes. Open sizes are solved for, and confirmed by a run."""
     if generator.given:
         return generator.with_corners([generator.first_feed(), *generator.given])
     if generator.sizes.keys() | generator.space.definitions.keys() != generator.space.roles.keys():
         with contextlib.suppress(RunError):  # the model may have TensorRT's plugins in it
             return [session.record(session.file, replace(generator, vary=False)).cases[0].feed]
     return [generator.first_feed()]
-
-
-def refuse_overwriting(output: Path, model: Model) -> None:
-    if any(output.resolve() == file.resolve() for file in (model.path, *model.data_files) if file):
-        raise InputError(f"{output} is a file of the model itself. Choose another output.")
 
 
 def build(
@@ -67,10 +62,8 @@ def build(
     first one in some dimensions. If the build fails with no known blocker, the smallest subgraph that fails is kept in
     the folder `save`.
     """
-    request, options = (
-        Request(precision, max_error, convert_io).refuse_quantized(),
-        engine_options or EngineOptions(),
-    )
+    request = Request(precision, max_error, convert_io).refuse_quantized()
+    options = engine_options or EngineOptions()
     feeding = InputOptions(inputs=inputs, shapes=shapes, min_shapes=min_shapes, max_shapes=max_shapes, dims=dims)
     with Session(model, feeding, progress=progress) as session:
         return _build(session, None if output is None else Path(output), profiles, request, options, save)
@@ -89,7 +82,8 @@ def _build(
         refuse_overwriting(output, session.model)
         if not output.parent.is_dir():
             raise InputError(f"Cannot write {output}: its folder does not exist. Choose another place.")
-    ranges, further = ranges_of(session), [read_ranges(specs, (None, None, None), dims) for dims in further_dims]
+    ranges = ranges_of(session)
+    further = [read_ranges(specs, (None, None, None), dims) for dims in further_dims]
     edition, generator = find_edition(options.device), session.generator(ranges.typical)
     if edition.rtx and options.timing_cache:
         warnings.append(f"{edition} has no timing cache, so {options.timing_cache} is not used.")
@@ -104,42 +98,25 @@ def _build(
         save(model, path)
     else:
         conversion, path = None, session.file
-    result = _refused(path, profiles, edition) or build_file(
-        path, profiles, options, output, session.progress, ship=True
-    )
+    result = _refused(path, profiles, edition)
+    if result is None:
+        result = build_file(path, profiles, options, output, session.progress, ship=True)
     if conflict and not result.built and not result.blockers:
         raise InputError(f"{conflict} Give other sizes.")
-    warnings += [conflict] if conflict else []
+    if conflict:
+        warnings.append(conflict)
     if not result.built and not result.timed_out:
-        failure = Failure(path, profiles, options, result.error or "", result.blockers)
-        result = _diagnosed(result, failure, session, failures)
+        result = diagnose(result, profiles, options, session, None if failures is None else Path(failures))
     return replace(result, model=session.source.path, precision=conversion, warnings=[*warnings, *result.warnings])
 
 
 def _refused(path: Path, profiles: Sequence[Profile], edition: Edition) -> BuildResult | None:
     """The failure of a model whose engine would be wrong. TensorRT itself would not object."""
-    Shapes(model := load(path))
+    model = load(path)
+    Shapes(model)
     blockers = find_blockers(model, rtx=edition.rtx)
     if not any(blocker.is_silent() for blocker in blockers):
         return None
     shapes = [profile.shapes for profile in profiles]
     error = "Its engine could give an output the wrong shape."
     return BuildResult(path, str(edition), shapes[0], built=False, error=error, blockers=blockers, profiles=shapes)
-
-
-def _diagnosed(result: BuildResult, failure: Failure, session: Session, folder: StrPath | None) -> BuildResult:
-    scratch = session.new_folder()
-    blockers, repairable, failing = diagnose(failure, scratch, session.progress)
-    if failing and folder is not None:
-        failing = replace(failing, saved=_keep(scratch / FAILING, Path(folder), session.model))
-    return replace(result, blockers=blockers, repairable=repairable, failing=failing)
-
-
-def _keep(subgraph: Path, folder: Path, original: Model) -> Path:
-    refuse_overwriting(destination := folder / subgraph.name, original)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"Cannot make {folder}: {error.strerror}. Choose another place.") from error
-    save(load(subgraph), destination)
-    return destination

@@ -8,7 +8,7 @@ import pytest
 import onnxopt
 from onnxopt.report.bench import report as report_of
 from onnxopt.runtime.settings import Settings
-from onnxopt.targets.tensorrt.runtime.loaders import chain_on_gpu
+from onnxopt.targets.tensorrt.runtime.runner import chain_on_gpu
 from tests.examples import cli, printed
 from tests.gpu.models import BRANCH, WASTEFUL
 from tests.gpu.simulation.cuda import NODE_SECONDS

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 import onnxopt
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import Settings
-from onnxopt.targets.tensorrt.runtime.loaders import chain_on_gpu
+from onnxopt.targets.tensorrt.runtime.runner import chain_on_gpu
 from tests.support import parse
 from tests.tensorrt_support import saved
 

@@ -9,8 +9,8 @@ from onnxopt.runtime import loaders
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import Settings
-from onnxopt.targets.tensorrt.runtime.loaders import engine_on_gpu
 from onnxopt.targets.tensorrt.runtime.loading import EngineFile
+from onnxopt.targets.tensorrt.runtime.runner import engine_on_gpu
 from tests.examples import normal
 from tests.gpu.models import BRANCH, NON_ZERO
 from tests.gpu.simulation.cuda import NODE_SECONDS

@@ -15,7 +15,6 @@ from onnxopt.analysis.shapes import Shapes
 from onnxopt.arguments import unknown_name
 from onnxopt.commands.partition import bounds, pieces
 from onnxopt.commands.partition.cutter import Cutter
-from onnxopt.commands.partition.publish import publish
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.interface import precision_of
 from onnxopt.errors import InputError, OnnxoptError
@@ -191,7 +190,7 @@ class _Partitioning:
         if faults and not blockers:  # the one engine would be the one that was wrong
             raise OnnxoptError(f"The chain was not saved, because {faults[0]}. Name the node at fault with --exclude.")
         made = self._cutter(whole, staged).run(blockers, min_size)
-        known = pieces.size_names([cut for cut, _, _ in made]).values()
+        known = pieces.size_names([part for part, _, _ in made]).values()
         if unknown := [name for name in self._cut_sizes if name not in known]:
             raise unknown_name("size at a cut", unknown[0], known)
         warnings += (warning for _, _, build in made if build for warning in build.warnings)
@@ -203,10 +202,10 @@ class _Partitioning:
         if not any(build for _, _, build in made):
             warnings.append(f"No part of {min_size} nodes or more builds in TensorRT. Try a lower --min-size.")
         results = [
-            Piece(folder / link.model, folder / link.engine, len(cut.nodes), build.kernels, build.shapes)
+            Piece(folder / link.model, folder / link.engine, len(part.nodes), build.kernels, build.shapes)
             if build and link.engine
-            else Piece(folder / link.model, None, len(cut.nodes), None, {})
-            for cut, link, build in made
+            else Piece(folder / link.model, None, len(part.nodes), None, {})
+            for part, link, build in made
         ]
         warnings = list(dict.fromkeys(warnings))
         return PartitionResult(folder / MANIFEST, str(self._edition), results, blockers, verification, warnings)
@@ -215,7 +214,7 @@ class _Partitioning:
         examples = _examples(self._recording, self._generator, self._ranges)
         sizes = [feeds.sizes_of(self._session.specs, feed) for feed in examples]
         greatest = {name: max(each.get(name, 0) for each in sizes) for name in sizes[0]}
-        limits = bounds.Limits(whole.graph, sizes_by_symbol(whole.graph, greatest))
+        limits = bounds.UpperBounds(whole.graph, sizes_by_symbol(whole.graph, greatest))
         return Cutter(self._session, whole, staged, examples, self._options, limits, self._cut_sizes)
 
     def _verify_and_publish(self, links: Sequence[Link], staged: Path, folder: Path) -> Verification:
@@ -231,7 +230,7 @@ class _Partitioning:
             with atomic_write(staged / MANIFEST) as stream:
                 stream.write(manifest.to_json())
             verification = self._verifier.check(staged, self._tolerance)
-            session.warnings += map(left_over, publish(staged, folder, session.model))
+            session.warnings += map(left_over, pieces.publish(staged, folder, session.model))
         except MismatchError as error:
             raise OnnxoptError(f"The chain was not saved, because {error}. Try --no-optimize.") from error
         except OSError as error:

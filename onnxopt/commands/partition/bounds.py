@@ -1,7 +1,7 @@
 """The range of each size at a cut that depends on the data.
 
 In a detector, NonMaxSuppression finds K boxes and a later engine reads a [K, 4] tensor. K is from 0 to the operator's
-own limit, whatever the example inputs gave rise to. Only where no operator sets a limit is one guessed.
+own limit, whatever it was on the sample inputs. A limit is guessed only where no operator sets one.
 """
 
 from __future__ import annotations
@@ -18,15 +18,15 @@ from onnxopt.targets.tensorrt.runtime.options import Profile, Span
 HEADROOM = 4
 
 
-class Limits:
-    """The greatest that sizes can be, given the greatest of the inputs' dimensions. Infinite where nothing says."""
+class UpperBounds:
+    """Upper bounds on sizes, given those of the inputs' dimensions. A size with no known bound has infinity."""
 
     def __init__(self, graph: Graph, greatest: Mapping[str, int]) -> None:
         self._greatest = greatest
         self._unknowns: dict[Atom, float] = {}
         for node in graph.walk():
             if all(value.type.shape is not None for value in (*node.inputs[:2], *node.outputs[:1]) if value):
-                for size, limit in _found_sizes(node):
+                for size, limit in _bounded_sizes(node):
                     if isinstance(size, Expr) and size.atom and size.atom.kind == "unknown":
                         self._unknowns[size.atom] = min(self.of(size), self.of(limit))
 
@@ -46,14 +46,13 @@ class Limits:
             case "min":
                 return min(limits)
             case "div":
-                return (
-                    limits[0] // atom.args[1] if isinstance(atom.args[1], int) and limits[0] < math.inf else limits[0]
-                )
+                divisor = atom.args[1]
+                return limits[0] // divisor if isinstance(divisor, int) and limits[0] < math.inf else limits[0]
         return max(limits)
 
 
-def _found_sizes(node: Node) -> Iterator[tuple[Dim, Dim]]:
-    """Each size that a node finds in its data, with the most that it can find."""
+def _bounded_sizes(node: Node) -> Iterator[tuple[Dim, Dim]]:
+    """Each data-dependent size of a node's results, with its upper bound."""
     match node.op:
         case "NonZero":
             yield node.output.shape[1], product(node.inputs[0].shape)
@@ -88,7 +87,11 @@ class OpenSize:
 
 
 def open_sizes(
-    inputs: Sequence[Value], seen: Profile, names: Mapping[Dim, str], limits: Limits, given: Mapping[str, Sequence[int]]
+    inputs: Sequence[Value],
+    seen: Profile,
+    names: Mapping[Dim, str],
+    limits: UpperBounds,
+    given: Mapping[str, Sequence[int]],
 ) -> list[OpenSize]:
     places: dict[Dim, list[tuple[str, int]]] = {}
     for value in inputs:
@@ -104,18 +107,18 @@ def open_sizes(
 
 
 def profiles_to_try(seen: Profile, sizes: Sequence[OpenSize]) -> list[Profile]:
-    """From the widest to only what was seen, since TensorRT cannot build every model for 0 or for a very large size."""
+    """From the widest to the observed sizes, since TensorRT cannot build every model for 0 or for a very large size."""
     profiles: list[Profile] = []
-    for least, is_frugal in ((0, False), (1, False), (0, True), (1, True)):
-        ranges = [size.given or _range(size, least, is_frugal) for size in sizes]
+    for least, is_capped in ((0, False), (1, False), (0, True), (1, True)):
+        ranges = [size.given or _range(size, least, is_capped) for size in sizes]
         profiles.append(_with_ranges(seen, sizes, ranges))
     if not any(size.given for size in sizes):
         profiles.append(seen)
     return [profile for index, profile in enumerate(profiles) if profile not in profiles[:index]]
 
 
-def _range(size: OpenSize, least: int, is_frugal: bool) -> tuple[int, int, int]:
-    most = size.guess if size.limit == math.inf else min(size.limit, size.guess) if is_frugal else size.limit
+def _range(size: OpenSize, least: int, is_capped: bool) -> tuple[int, int, int]:
+    most = min(size.limit, size.guess) if is_capped or size.limit == math.inf else size.limit
     greatest = max(int(most), size.seen.max[0], 1)
     return least, max(size.seen.opt[0], 1), greatest
 

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxopt.commands.diagnosis import FAILING
 from onnxopt.commands.partition import bounds, pieces
-from onnxopt.commands.partition.plan import Cut, plan
+from onnxopt.commands.partition.plan import Part, plan
 from onnxopt.errors import OnnxoptError
 from onnxopt.graph import Model, label, outermost
 from onnxopt.runtime.chain import Link
@@ -17,16 +16,16 @@ from onnxopt.runtime.runner import Feed
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
 from onnxopt.symbolic import Dim
-from onnxopt.targets.tensorrt.bisection import smallest_failing
+from onnxopt.targets.tensorrt.bisection import FAILING, smallest_failing
 from onnxopt.targets.tensorrt.build import BuildResult, build_file
 from onnxopt.targets.tensorrt.limits import PARTITION, Blocker
 from onnxopt.targets.tensorrt.limits.sizes import SizeSources
 from onnxopt.targets.tensorrt.runtime import profiles
+from onnxopt.targets.tensorrt.runtime.engines import trials
 from onnxopt.targets.tensorrt.runtime.options import Profile
-from onnxopt.targets.tensorrt.runtime.trials import trials
 
 _MAX_RETRIES = 8
-_SIZED_BY_DATA = "The size of its result depends on data that only a run gives"
+_SIZED_BY_DATA = "The size of its result depends on data"
 
 
 @dataclass
@@ -36,46 +35,47 @@ class Cutter:
     folder: Path
     examples: Sequence[Feed]
     options: EngineOptions
-    limits: bounds.Limits
+    limits: bounds.UpperBounds
     cut_sizes: Mapping[str, Sequence[int]]
     """The ranges that the user gave for sizes at the cuts."""
     _tried: dict[Path, list[Profile]] = dataclasses.field(default_factory=dict, init=False)
     """The profile of each piece's last build."""
 
-    def write(self, cuts: Sequence[Cut]) -> Iterator[tuple[Link, BuildResult | None]]:
+    def write(self, parts: Sequence[Part]) -> Iterator[tuple[Link, BuildResult | None]]:
         assert self.model.path
         session, probe = self.session, self.session.new_folder() / "probe.onnx"
-        seen = pieces.observe(self.model, cuts, self.examples, session.feeding.libraries, session.child, probe)
-        infos, names = pieces.declarations(self.model, cuts, seen[0]), pieces.size_names(cuts)
-        for index, cut in enumerate(cuts):
-            file, inputs = self.folder / f"piece{index}.onnx", pieces.names(cut.inputs)
-            pieces.write(self.model.path, cut, infos, file)
-            link = Link(file.name, f"{file.stem}.engine" if cut.tensorrt else None, inputs, pieces.names(cut.outputs))
+        seen = pieces.observe(self.model, parts, self.examples, session.feeding.libraries, session.child, probe)
+        infos, names = pieces.declarations(self.model, parts, seen[0]), pieces.size_names(parts)
+        for index, part in enumerate(parts):
+            file, inputs = self.folder / f"piece{index}.onnx", pieces.names(part.inputs)
+            pieces.write(self.model.path, part, infos, file)
+            link = Link(file.name, f"{file.stem}.engine" if part.tensorrt else None, inputs, pieces.names(part.outputs))
             own = [{name: values[name] for name in inputs if name in values} for values in seen]
-            yield link, self._build(cut, file, own, names) if cut.tensorrt else None
+            yield link, self._build(part, file, own, names) if part.tensorrt else None
 
-    def _build(self, cut: Cut, file: Path, examples: Sequence[Feed], names: Mapping[Dim, str]) -> BuildResult:
+    def _build(self, part: Part, file: Path, examples: Sequence[Feed], names: Mapping[Dim, str]) -> BuildResult:
         seen, engine = profiles.covering(examples), file.with_suffix(".engine")
-        sizes = bounds.open_sizes(cut.inputs, seen, names, self.limits, self.cut_sizes)
+        sizes = bounds.open_sizes(part.inputs, seen, names, self.limits, self.cut_sizes)
         for profile in bounds.profiles_to_try(seen, sizes):
             self._tried[file] = [profile]
             result = build_file(file, [profile], self.options, engine, self.session.progress, ship=True)
             if result.built:
-                result = dataclasses.replace(result, warnings=[f"{engine.name}: {text}" for text in result.warnings])
-                return dataclasses.replace(
-                    result, warnings=[*result.warnings, *bounds.caveats(engine.name, profile, sizes)]
-                )
+                warnings = [f"{engine.name}: {text}" for text in result.warnings]
+                warnings += bounds.caveats(engine.name, profile, sizes)
+                return dataclasses.replace(result, warnings=warnings)
         return result
 
-    def run(self, blockers: list[Blocker], min_size: int) -> list[tuple[Cut, Link, BuildResult | None]]:
+    def run(self, blockers: list[Blocker], min_size: int) -> list[tuple[Part, Link, BuildResult | None]]:
         """Cut and build. The nodes on which a piece fails join the blockers, and the model is cut again."""
         for _ in range(_MAX_RETRIES):
-            blockers += self._sized_by_data(blockers) if blockers else []
-            cuts, done = plan(self.model.graph, [b.site for b in blockers if b.site], min_size), []
-            for cut, (link, build) in zip(cuts, self.write(cuts), strict=True):
+            if blockers:
+                blockers += self._sized_by_data(blockers)
+            parts = plan(self.model.graph, [b.site for b in blockers if b.site], min_size)
+            done = []
+            for part, (link, build) in zip(parts, self.write(parts), strict=True):
                 if build and not build.built:
                     break
-                done.append((cut, link, build))
+                done.append((part, link, build))
             else:
                 return done
             assert build

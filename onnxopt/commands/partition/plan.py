@@ -12,8 +12,8 @@ from onnxopt.targets.tensorrt.limits.sizes import host_values
 
 
 @dataclass(frozen=True)
-class Cut:
-    """A piece. Shape arithmetic is in no piece's `nodes`: each piece that needs it repeats it."""
+class Part:
+    """The plan for one piece. Shape arithmetic is in no piece's `nodes`: each piece that needs it repeats it."""
 
     tensorrt: bool
     nodes: list[Node]
@@ -40,7 +40,9 @@ def _stages(graph: Graph, outside: Collection[Node], repeatable: set[Node], firs
     for node in graph.sorted():
         stage = max((stage_of.get(value.producer, 0) for value in node.operands()), default=0)
         if node not in repeatable:
-            stage += ((stage % 2 == 0) == first) == (node in outside)
+            is_tensorrt_stage = (stage % 2 == 0) == first
+            if is_tensorrt_stage == (node in outside):
+                stage += 1
             stages += [[] for _ in range(stage + 1 - len(stages))]
             stages[stage].append(node)
         stage_of[node] = stage
@@ -61,7 +63,7 @@ def _imports(nodes: list[Node], repeatable: set[Node], graph_inputs: set[Value])
     return list(found)
 
 
-def plan(graph: Graph, blocked: Collection[Node], min_size: int) -> list[Cut]:
+def plan(graph: Graph, blocked: Collection[Node], min_size: int) -> list[Part]:
     """Cut a graph whose types have been inferred. A TensorRT piece needs `min_size` nodes of one fusion group."""
     outside = set(blocked)
     repeatable = _repeatable(graph, outside)
@@ -84,10 +86,11 @@ def plan(graph: Graph, blocked: Collection[Node], min_size: int) -> list[Cut]:
     graph_inputs = set(graph.inputs)
     imports = [_imports(nodes, repeatable, graph_inputs) for nodes in stages]
     wanted = {*graph.outputs, *(value for values in imports for value in values)}
-    cuts = [
-        Cut(nodes[0] not in outside, nodes, inputs, [v for node in nodes for v in node.outputs if v in wanted])
+    parts = [
+        Part(nodes[0] not in outside, nodes, inputs, [v for node in nodes for v in node.outputs if v in wanted])
         for nodes, inputs in zip(stages, imports, strict=True)
     ]
-    if unmade := [v for v in dict.fromkeys(graph.outputs) if not v.producer and (v.const or v.default or not cuts)]:
-        cuts.append(Cut(False, [], [value for value in unmade if value in graph_inputs], unmade))
-    return [cut for cut in cuts if cut.outputs]
+    unmade = [v for v in dict.fromkeys(graph.outputs) if not v.producer and (v.const or v.default or not parts)]
+    if unmade:  # outputs that no node computes
+        parts.append(Part(False, [], [value for value in unmade if value in graph_inputs], unmade))
+    return [part for part in parts if part.outputs]

@@ -25,11 +25,11 @@ from onnxopt.runtime.settings import EngineOptions, Settings
 from onnxopt.targets.tensorrt.runtime.builder import Shapes
 from onnxopt.targets.tensorrt.runtime.edition import Edition, find_edition
 from onnxopt.targets.tensorrt.runtime.engines import build_engine
-from onnxopt.targets.tensorrt.runtime.loaders import engine_on_gpu
 from onnxopt.targets.tensorrt.runtime.loading import EngineFile
 from onnxopt.targets.tensorrt.runtime.options import Profile, Span
 from onnxopt.targets.tensorrt.runtime.profiles import Ranges, covering
 from onnxopt.targets.tensorrt.runtime.profiles import widened as with_ranges
+from onnxopt.targets.tensorrt.runtime.runner import engine_on_gpu
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Runs a model, or the pieces of a chain, on a GPU.
 
-Each piece is a stage that reads and writes named values on a lane. For a chain of an engine, a piece on the CPU and
+Each piece is a stage that reads and writes named buffers. For a chain of an engine, a piece on the CPU and
 another engine, one run puts this on the stream:
 
     upload x, [engine 0], download a, (the CPU makes b from a), upload b, [engine 2], download y
@@ -21,13 +21,13 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from onnxopt.runtime.gpu import driver
-from onnxopt.runtime.gpu.values import Lane
+from onnxopt.runtime.gpu.values import StreamBuffers
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.runner import Feed, Lap, LayerTime, Outputs, Runner, of_pieces
 
 
 class Stage(abc.ABC):
-    """A loaded piece on one lane."""
+    """A loaded piece on one stream."""
 
     outputs: Sequence[str]
     captured: bool | None = None
@@ -36,11 +36,11 @@ class Stage(abc.ABC):
 
     @abc.abstractmethod
     def enqueue(self) -> None:
-        """Start one run on the lane's values."""
+        """Start one run on the stream's buffers."""
 
     @abc.abstractmethod
     def seconds(self) -> float:
-        """How long the last run computed. The lane's stream must have been synchronized."""
+        """How long the last run computed. The stream must have been synchronized."""
 
     @abc.abstractmethod
     def profile(self, runs: int) -> list[LayerTime]:
@@ -48,22 +48,23 @@ class Stage(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None:
-        """Release the piece, before the lane's memory goes."""
+        """Release the piece, before the buffers are freed."""
 
 
 class HostStage(Stage):
     """A session that takes its inputs from the host, and leaves its outputs there."""
 
-    def __init__(self, lane: Lane, runner: OrtRunner, notes: Sequence[str] = ()) -> None:
-        self._lane, self._runner, self._seconds = lane, runner, 0.0
+    def __init__(self, buffers: StreamBuffers, runner: OrtRunner, notes: Sequence[str] = ()) -> None:
+        self._buffers, self._runner, self._seconds = buffers, runner, 0.0
         self.outputs, self.notes = list(runner.outputs), notes
 
     def _feed(self) -> Feed:
-        lane, wide = self._lane, {"tensor(double)": np.dtype(np.float64)}
-        slots = {name: lane.input(name, wide.get(kind)) for name, kind in self._runner.inputs.items() if name in lane}
-        for slot in slots.values():
-            slot.download()
-        return {name: slot.read() for name, slot in slots.items()}
+        dtypes = {"tensor(double)": np.dtype(np.float64)}  # an engine gives float32 for it
+        given = ((name, kind) for name, kind in self._runner.inputs.items() if name in self._buffers)
+        inputs = {name: self._buffers.input(name, dtypes.get(kind)) for name, kind in given}
+        for buffer in inputs.values():
+            buffer.download()
+        return {name: buffer.read() for name, buffer in inputs.items()}
 
     def enqueue(self) -> None:
         feed = self._feed()
@@ -72,7 +73,7 @@ class HostStage(Stage):
         self._seconds = time.perf_counter() - start
         for name, value in outputs.items():
             if name not in feed:
-                self._lane.output(name).store(value)
+                self._buffers.output(name).store(value)
 
     def seconds(self) -> float:
         return self._seconds
@@ -84,29 +85,30 @@ class HostStage(Stage):
         self._runner.close()
 
 
-Piece = Callable[[Lane], Stage]
+Piece = Callable[[StreamBuffers], Stage]
 
 
 class GpuRunner(Runner):
-    """Pieces by name, in order, on each of several streams at once. The `outputs` are by default the last piece's."""
+    """Runs named pieces in order, on one or more streams at once. The `outputs` are by default the last piece's."""
 
     def __init__(
         self, pieces: Mapping[str, Piece], outputs: Sequence[str] | None = None, *, device: int, streams: int = 1
     ) -> None:
         driver.activate(device)
         self._names = list(pieces)
-        self._lanes: dict[Lane, list[Stage]] = {}
+        self._stages_of: dict[StreamBuffers, list[Stage]] = {}
         self._loaded: Feed | None = None
         with contextlib.ExitStack() as stack:
             for _ in range(streams):
-                lane = Lane()
-                stack.callback(lane.stream.close)
-                stages = self._lanes[lane] = []
+                buffers = StreamBuffers()
+                stack.callback(buffers.stream.close)
+                stages = self._stages_of[buffers] = []
                 for piece in pieces.values():
-                    stages.append(stage := piece(lane))
-                    lane.stream.on_close(stage.close)
+                    stage = piece(buffers)
+                    stages.append(stage)
+                    buffers.stream.on_close(stage.close)
             self._stack = stack.pop_all()
-        self._lane, self._stages = lane, stages
+        self._buffers, self._stages = buffers, stages
         self._outputs = stage.outputs if outputs is None else outputs
 
     @property
@@ -120,27 +122,27 @@ class GpuRunner(Runner):
     def execute(self, feed: Feed) -> Outputs:
         self._loaded = None  # the caller may have changed the arrays
         self.lap(feed)
-        return {name: copy.copy(self._lane.input(name).read()) for name in self._outputs}
+        return {name: copy.copy(self._buffers.input(name).read()) for name in self._outputs}
 
     def lap(self, feed: Feed) -> Lap:
         """As in trtexec, the clock runs from inputs in pinned memory to outputs in pinned memory."""
-        for lane in self._lanes:
+        for buffers in self._stages_of:
             if feed is not self._loaded:
-                lane.load(feed)
+                buffers.load(feed)
             for name in feed:
-                lane.input(name).evict()
+                buffers.input(name).evict()
         self._loaded = feed
         start = time.perf_counter()
-        for lane, stages in self._lanes.items():
+        for buffers, stages in self._stages_of.items():
             for stage in stages:
                 stage.enqueue()
             for name in self._outputs:
-                lane.input(name).download()
-        for lane in self._lanes:
-            lane.stream.synchronize()
+                buffers.input(name).download()
+        for buffers in self._stages_of:
+            buffers.stream.synchronize()
         latency = time.perf_counter() - start
-        compute = statistics.fmean(sum(stage.seconds() for stage in stages) for stages in self._lanes.values())
-        return Lap(latency, compute, runs=len(self._lanes))
+        compute = statistics.fmean(sum(stage.seconds() for stage in stages) for stages in self._stages_of.values())
+        return Lap(latency, compute, runs=len(self._stages_of))
 
     def profile(self, feed: Feed, runs: int = 5) -> list[LayerTime]:
         self.run(feed)

@@ -17,7 +17,7 @@ from onnxopt.errors import BackendUnavailableError
 from onnxopt.runtime import ort
 from onnxopt.runtime.gpu.runner import HostStage, Stage
 from onnxopt.runtime.gpu.stream import Stopwatch
-from onnxopt.runtime.gpu.values import Lane, Slot
+from onnxopt.runtime.gpu.values import Buffer, StreamBuffers
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.runner import LayerTime, RunError
 
@@ -50,32 +50,40 @@ def _preload() -> str:
 
 
 def cuda_stage(
-    lane: Lane, *, model: Path, device: int, tf32: bool, cuda_graph: bool, threads: int, custom_op_libs: Sequence[Path]
+    buffers: StreamBuffers,
+    *,
+    model: Path,
+    device: int,
+    tf32: bool,
+    cuda_graph: bool,
+    threads: int,
+    custom_op_libs: Sequence[Path],
 ) -> Stage:
     def load(graph: bool) -> OrtRunner:
         settings = {
             "device_id": device,
             "use_tf32": tf32,
             "enable_cuda_graph": graph,
-            "user_compute_stream": lane.stream.handle,
+            "user_compute_stream": buffers.stream.handle,
         }
         cuda = {name: str(int(value)) for name, value in settings.items()}
         return OrtRunner(model, threads=threads, cuda=cuda, custom_op_libs=custom_op_libs)
 
     _preload()
-    stage = SessionStage(lane, load, device, cuda_graph)
+    stage = SessionStage(buffers, load, device, cuda_graph)
     if all(map(_is_bindable, (*stage.runner.inputs.values(), *stage.runner.outputs.values()))):
         return stage
     stage.close()
-    return HostStage(
-        lane, load(False), ["Strings and sequences cannot stay on the GPU, so transfers count as compute."]
-    )
+    note = "Strings and sequences cannot stay on the GPU, so transfers count as compute."
+    return HostStage(buffers, load(False), [note])
 
 
 class SessionStage(Stage):
-    def __init__(self, lane: Lane, load: Callable[[bool], OrtRunner], device: int, cuda_graph: bool) -> None:
-        self._lane, self._load, self._device = lane, load, device
-        self._stopwatch = Stopwatch(lane.stream)
+    def __init__(
+        self, buffers: StreamBuffers, load: Callable[[bool], OrtRunner], device: int, cuda_graph: bool
+    ) -> None:
+        self._buffers, self._load, self._device = buffers, load, device
+        self._stopwatch = Stopwatch(buffers.stream)
         self._graph_ids = itertools.count()
         self._bound_for: object = None
         self._results: dict[str, tuple[np.dtype[Any], Sequence[int]]] = {}
@@ -93,32 +101,32 @@ class SessionStage(Stage):
         self.captured, self.notes = False, [f"It runs without a CUDA graph: {error}"]
         self.runner = self._load(False)
 
-    def _inputs(self) -> dict[str, Slot]:
-        return {name: self._lane.input(name) for name in self.runner.inputs if name in self._lane}
+    def _inputs(self) -> dict[str, Buffer]:
+        return {name: self._buffers.input(name) for name in self.runner.inputs if name in self._buffers}
 
     def enqueue(self) -> None:
         inputs = self._inputs()
-        placement = self._lane.feeds_loaded, [(slot.shape, slot.device_address()) for slot in inputs.values()]
+        placement = self._buffers.feeds_loaded, [(buffer.shape, buffer.device_address()) for buffer in inputs.values()]
         if placement != self._bound_for:
             self._bound_for = None
             self._bind(inputs)
             self._bound_for = placement
         for name, (dtype, shape) in self._results.items():
-            self._lane.output(name).expect(dtype, shape)
+            self._buffers.output(name).expect(dtype, shape)
         assert self._launch
-        with _reported():
+        with _as_run_error():
             self._stopwatch.around(self._launch)
 
-    def _bind(self, inputs: Mapping[str, Slot]) -> None:
+    def _bind(self, inputs: Mapping[str, Buffer]) -> None:
         """Learn the outputs' shapes from a run in which ONNX Runtime allocates them, and then give it our buffers."""
         # Binding copies an input that a node reads on the host, such as a shape, and does not wait for our stream.
-        self._lane.stream.synchronize()
-        with _reported():
+        self._buffers.stream.synchronize()
+        with _as_run_error():
             binding = self._binding(inputs)
             for name in self.outputs:
                 binding.bind_output(name, "cuda", self._device)
             self._launcher(binding, _NO_GRAPH)()
-            self._lane.stream.synchronize()
+            self._buffers.stream.synchronize()
             self._results = {
                 name: (helper.tensor_dtype_to_np_dtype(value.element_type()), value.shape())
                 for name, value in zip(self.outputs, binding.get_outputs(), strict=True)
@@ -127,26 +135,26 @@ class SessionStage(Stage):
         try:
             self._capture(inputs)
         except RunError as error:
-            self._lane.stream.abandon_capture()
+            self._buffers.stream.abandon_capture()
             self._do_without_graph(error)
             self._capture(inputs)
 
-    def _capture(self, inputs: Mapping[str, Slot]) -> None:
+    def _capture(self, inputs: Mapping[str, Buffer]) -> None:
         """The first run with a new number makes a CUDA graph, if the session uses them."""
-        with _reported():
+        with _as_run_error():
             binding = self._binding(inputs)
             for name, (dtype, shape) in self._results.items():
-                address = self._lane.output(name).expect(dtype, shape)
+                address = self._buffers.output(name).expect(dtype, shape)
                 binding.bind_output(name, "cuda", self._device, helper.np_dtype_to_tensor_dtype(dtype), shape, address)
             self._launch = self._launcher(binding, next(self._graph_ids))
             self._launch()
 
-    def _binding(self, inputs: Mapping[str, Slot]) -> Any:
+    def _binding(self, inputs: Mapping[str, Buffer]) -> Any:
         binding = self.runner.session.io_binding()
-        for name, slot in inputs.items():
-            assert slot.dtype is not None
-            element_type = helper.np_dtype_to_tensor_dtype(slot.dtype)
-            binding.bind_input(name, "cuda", self._device, element_type, slot.shape, slot.device_address())
+        for name, buffer in inputs.items():
+            assert buffer.dtype is not None
+            element_type = helper.np_dtype_to_tensor_dtype(buffer.dtype)
+            binding.bind_input(name, "cuda", self._device, element_type, buffer.shape, buffer.device_address())
         return binding
 
     def _launcher(self, binding: Any, graph_id: int) -> Callable[[], object]:
@@ -159,7 +167,7 @@ class SessionStage(Stage):
         return self._stopwatch.seconds()
 
     def profile(self, runs: int) -> list[LayerTime]:
-        return self.runner.profile({name: slot.read() for name, slot in self._inputs().items()}, runs)
+        return self.runner.profile({name: buffer.read() for name, buffer in self._inputs().items()}, runs)
 
     def close(self) -> None:
         self._launch = None
@@ -171,7 +179,7 @@ def _is_bindable(kind: str) -> bool:
 
 
 @contextlib.contextmanager
-def _reported() -> Iterator[None]:
+def _as_run_error() -> Iterator[None]:
     try:
         yield
     except RunError:

@@ -15,7 +15,7 @@ _invoke = operator.methodcaller("__call__")
 
 
 class Stream:
-    """Closing it waits for its work and then releases all that it owns. A failure there would only hide the first."""
+    """Closing it waits for its work and releases all that it owns. It ignores errors, which would hide the first."""
 
     def __init__(self) -> None:
         self.cuda = driver.api()
@@ -45,9 +45,8 @@ class Memory:
 
     def __init__(self, stream: Stream, *, pinned: bool) -> None:
         cuda = stream.cuda
-        self._allocate, self._free = (
-            (cuda.cuMemAllocHost, cuda.cuMemFreeHost) if pinned else (cuda.cuMemAlloc, cuda.cuMemFree)
-        )
+        self._allocate = cuda.cuMemAllocHost if pinned else cuda.cuMemAlloc
+        self._free = cuda.cuMemFreeHost if pinned else cuda.cuMemFree
         self._address = self._size = 0
         stream.on_close(self._release)
 
@@ -72,7 +71,8 @@ class Stopwatch:
         self._cuda = cuda = stream.cuda
         self._events = []
         for _ in range(2):
-            self._events.append(event := call(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DEFAULT))
+            event = call(cuda.cuEventCreate, cuda.CUevent_flags.CU_EVENT_DEFAULT)
+            self._events.append(event)
             stream.on_close(cuda.cuEventDestroy, event)
         self._start, self._stop = (functools.partial(cuda.cuEventRecord, e, stream.handle) for e in self._events)
 

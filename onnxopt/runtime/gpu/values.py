@@ -18,7 +18,7 @@ def is_numeric(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind not in "OUS"
 
 
-class Slot:
+class Buffer:
     """One value's memory on both sides, and which side has its current content."""
 
     def __init__(self, stream: Stream) -> None:
@@ -29,7 +29,7 @@ class Slot:
         self.shape: tuple[int, ...] = ()
         self._bytes = 0
         self._object: Any = None
-        self._on_host = self._on_device = self._is_arriving = False
+        self._on_host = self._on_device = self._is_downloading = False
 
     def store(self, value: Any) -> None:
         if is_numeric(value):
@@ -37,16 +37,16 @@ class Slot:
             self._pinned()[...] = value
         else:
             self.dtype, self._object = None, value
-        self._on_host, self._on_device, self._is_arriving = True, False, False
+        self._on_host, self._on_device, self._is_downloading = True, False, False
 
     def expect(self, dtype: np.dtype[Any], shape: Sequence[int], *, on_host: bool = False) -> int:
         """The address at which the stream's next work is to write the value."""
         self._describe(dtype, shape)
-        self._on_host, self._on_device, self._is_arriving = on_host, not on_host, on_host
+        self._on_host, self._on_device, self._is_downloading = on_host, not on_host, on_host
         return (self._host if on_host else self._device).at_least(self._bytes)
 
     def reserve(self, size: int) -> int:
-        """Room on the device, for a value whose shape is not known yet."""
+        """Allocate memory on the device for a value whose shape is not known yet."""
         return self._device.at_least(size)
 
     def evict(self) -> None:
@@ -66,15 +66,15 @@ class Slot:
         if not self._on_host and self._bytes:
             target, source = self._host.at_least(self._bytes), self._device.at_least(self._bytes)
             call(self._stream.cuda.cuMemcpyDtoHAsync, target, source, self._bytes, self._stream.handle)
-            self._is_arriving = True
+            self._is_downloading = True
         self._on_host = True
 
     def read(self) -> Any:
         """The value, in memory that the next run overwrites."""
         self.download()
-        if self._is_arriving:
+        if self._is_downloading:
             self._stream.synchronize()
-            self._is_arriving = False
+            self._is_downloading = False
         return self._object if self.dtype is None else self._pinned()
 
     def _describe(self, dtype: np.dtype[Any], shape: Sequence[int]) -> None:
@@ -86,12 +86,12 @@ class Slot:
         return np.ndarray(self.shape, self.dtype, memoryview(memory))
 
 
-class Lane:
-    """A stream, and the values of the run on it by name."""
+class StreamBuffers:
+    """A stream, and a buffer for each named value of the run on it."""
 
     def __init__(self) -> None:
         self.stream = Stream()
-        self._slots: dict[object, Slot] = {}
+        self._buffers: dict[object, Buffer] = {}
         self._current: set[str] = set()
         self.feeds_loaded = 0
 
@@ -104,23 +104,23 @@ class Lane:
         for name, value in feed.items():
             self.output(name).store(value)
 
-    def output(self, name: str) -> Slot:
-        """The slot of a value that is about to be written."""
+    def output(self, name: str) -> Buffer:
+        """The buffer of a value that is about to be written."""
         self._current.add(name)
-        return self._slot(name)
+        return self._buffer(name)
 
-    def input(self, name: str, dtype: np.dtype[Any] | None = None) -> Slot:
-        """The slot of a value, or of a copy in another type: TensorRT has float32 where a model has float64."""
+    def input(self, name: str, dtype: np.dtype[Any] | None = None) -> Buffer:
+        """The buffer of a value, or of a copy in another type: TensorRT has float32 where a model has float64."""
         if name not in self._current:
             raise RunError(f"There is no value for the input {name!r}.")
-        slot = self._slots[name]
-        if dtype is None or slot.dtype == dtype:
-            return slot
-        converted = self._slot((name, dtype))
-        converted.store(np.asarray(slot.read(), dtype))
+        buffer = self._buffers[name]
+        if dtype is None or buffer.dtype == dtype:
+            return buffer
+        converted = self._buffer((name, dtype))
+        converted.store(np.asarray(buffer.read(), dtype))
         return converted
 
-    def _slot(self, key: object) -> Slot:
-        if key not in self._slots:
-            self._slots[key] = Slot(self.stream)
-        return self._slots[key]
+    def _buffer(self, key: object) -> Buffer:
+        if key not in self._buffers:
+            self._buffers[key] = Buffer(self.stream)
+        return self._buffers[key]

@@ -25,15 +25,16 @@ from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.runner import RunError
 from onnxopt.symbolic import Atom, Dim, Expr, evaluate
 from onnxopt.targets.tensorrt.limits.sizes import host_values
+from onnxopt.targets.tensorrt.runtime.engines import Trial
 from onnxopt.targets.tensorrt.runtime.options import Profile, Span
-from onnxopt.targets.tensorrt.runtime.trials import Trial
 
+FAILING = "failing.onnx"
 SECONDS = 300
 """After this long, no further build is started."""
 _COMPARED = 100  # characters of a message; later ones tend to name tensors that depend on the cut
 _AT_THE_INTERFACE = FLOATS | {TensorProto.BOOL, TensorProto.INT32, TensorProto.INT64}
 _SIZES_FROM_DATA = (8, 16, 32)
-"""The range of a size that only a run can tell, where it becomes that of an input."""
+"""The range of a size that depends on data, where a cut makes it the size of an input."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ def reduce(items: Sequence[int], fails: Callable[[Sequence[int]], bool], has_tim
     """A part of the items that still fails, and from which no single one can be dropped if there is time."""
     kept, size = list(items), len(items)
     while len(kept) > 1:
-        size, before = (min(size, len(kept)) + 1) // 2, len(kept)
+        before = len(kept)
+        size = (min(size, before) + 1) // 2
         for start in reversed(range(0, len(kept), size)):
             rest = kept[:start] + kept[start + size :]
             if not has_time():
@@ -71,8 +73,9 @@ def reduce(items: Sequence[int], fails: Callable[[Sequence[int]], bool], has_tim
 def smallest_failing(
     model: Path, profiles: Sequence[Profile], error: str, trial: Trial, file: Path, progress: Progress | None
 ) -> FailingSubgraph:
-    """Leaves the subgraph in `file`."""
-    subgraphs, deadline = Subgraphs(model, profiles), time.monotonic() + SECONDS
+    """Find the smallest subgraph that fails with this error, and leave it in `file`."""
+    subgraphs = _Subgraphs(model, profiles)
+    deadline = time.monotonic() + SECONDS
 
     @functools.cache
     def fails(closure: frozenset[int]) -> bool:
@@ -94,11 +97,12 @@ def smallest_failing(
     return FailingSubgraph(list(map(label, nodes)), [node.op for node in nodes], shapes, has_time())
 
 
-class Subgraphs:
+class _Subgraphs:
     """The subgraphs of one model. A node is given by its position in `nodes`, and takes its own subgraphs along."""
 
     def __init__(self, path: Path, profiles: Sequence[Profile]) -> None:
-        Shapes(model := load(path))
+        model = load(path)
+        Shapes(model)
         self._path, self._profiles, self._graph = path, profiles, model.graph
         self.nodes = model.graph.sorted()
         self._positions = {node: position for position, node in enumerate(self.nodes)}
@@ -106,7 +110,7 @@ class Subgraphs:
         self._size_names: dict[Dim, str] = {}
 
     def _may_be_input(self, value: Value) -> bool:
-        """TensorRT treats constants, shape arithmetic and quantized values otherwise than it does inputs."""
+        """TensorRT treats constants, shape arithmetic and quantized values differently from inputs."""
         is_plain = value.type.shape is not None and value.dtype in _AT_THE_INTERFACE
         return is_plain and not value.const and value not in self._host and not value.made_by("DequantizeLinear")
 
@@ -121,12 +125,13 @@ class Subgraphs:
         return frozenset(found)
 
     def write(self, closure: Collection[int], destination: Path) -> list[Profile]:
-        """Save these nodes as a model. Gives its profiles."""
+        """Save these nodes as a model. Returns its profiles."""
         nodes = [self.nodes[position] for position in sorted(closure)]
         made = dict.fromkeys(value for node in nodes for value in node.outputs if value.name)
         read = dict.fromkeys(value for node in nodes for value in node.operands() if value and not value.const)
         inputs = [value for value in read if value not in made]
-        outputs = [value for value in made if value in self._graph.outputs or self._is_last(value, read)]
+        leaving = {value for value in made if value.uses and value not in read and not value.const}
+        outputs = [value for value in made if value in self._graph.outputs or value in leaving]
         model = load(self._path)
         defined = (*model.graph.inputs, *(value for node in model.graph.nodes for value in node.outputs))
         copies = {value.name: value for value in defined}
@@ -136,10 +141,6 @@ class Subgraphs:
         )
         save(model, destination)
         return [self._profile(whole, inputs) for whole in self._profiles]
-
-    @staticmethod
-    def _is_last(value: Value, read: Collection[Value]) -> bool:
-        return bool(value.uses) and value not in read and not value.const
 
     def _declaration(self, value: Value) -> onnx.ValueInfoProto:
         shape = None if value.type.shape is None else [self._declared(size) for size in value.shape]

@@ -10,6 +10,7 @@ from pathlib import Path
 from onnxopt.analysis.attention import attention_nodes
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.data.generator import InputGenerator
+from onnxopt.errors import InputError
 from onnxopt.graph import Model, Node, label, load
 from onnxopt.precision.half.conversion import Conversion
 from onnxopt.runtime.isolation import ChildHungError, Progress
@@ -51,7 +52,7 @@ class BuildResult:
     unfused_attention: Sequence[str] = ()
     """The Softmax or Attention node of each attention that runs as several kernels."""
     branches: bool = False
-    """A loop or branch is listed once however often it runs, so `kernels` is not the launches of one run."""
+    """A loop or branch is listed once however often it runs, so `kernels` may differ from the launches of one run."""
     layers: Sequence[Kernel] = ()
     warnings: Sequence[str] = ()
     profiles: Sequence[Mapping[str, Span]] = ()
@@ -121,8 +122,8 @@ def _blamed(model: Model, error: RunError) -> list[Blocker]:
 def _with_kernels(result: BuildResult, listing: Listing, model: Model) -> BuildResult:
     labels = {_log_name(node): label(node) for node in model.graph.walk()}
     layers = [replace(k, nodes=tuple(labels[n] for n in k.nodes if n in labels)) for k in listing.kernels]
-    apart = {node for kernel in layers if not kernel.attention for node in kernel.nodes}
-    apart -= {node for kernel in layers if kernel.attention for node in kernel.nodes}
+    unfused = {node for kernel in layers if not kernel.attention for node in kernel.nodes}
+    unfused -= {node for kernel in layers if kernel.attention for node in kernel.nodes}
     sizes = [kernel.activation_bytes for kernel in layers]
     return replace(
         result,
@@ -130,7 +131,7 @@ def _with_kernels(result: BuildResult, listing: Listing, model: Model) -> BuildR
         copies=sum(kernel.copy for kernel in layers),
         activation_bytes=None if None in sizes else sum(size or 0 for size in sizes),
         fused_attention=sum(kernel.attention for kernel in layers),
-        unfused_attention=[label(node) for node in attention_nodes(model) if label(node) in apart],
+        unfused_attention=[label(node) for node in attention_nodes(model) if label(node) in unfused],
         branches=listing.branches,
         layers=layers,
     )
@@ -142,7 +143,7 @@ def ranges_of(session: Session) -> Ranges:
 
 
 def asked_ranges(session: Session) -> Ranges:
-    """Only the ranges of --dim, for the commands in which a single size is a mere example."""
+    """Only the ranges of --dim, for the commands in which a single size is only an example."""
     ranged = {name: sizes for name, sizes in (session.feeding.dims or {}).items() if isinstance(sizes, Sequence)}
     return read_ranges(session.specs, (None, None, None), ranged)
 
@@ -158,3 +159,8 @@ def unasked_sizes(generator: InputGenerator, sizes: Mapping[str, int]) -> list[s
     ranges = (f"{name}={least[name]}:{sizes[name]}:{greatest[name]}" for name in chosen)
     flags = " ".join(f"--dim {shlex.quote(one)}" for one in ranges)
     return [f"TensorRT is told to accept only {told}. Give the sizes that you need, as in {flags}"]
+
+
+def refuse_overwriting(output: Path, model: Model) -> None:
+    if any(output.resolve() == file.resolve() for file in (model.path, *model.data_files) if file):
+        raise InputError(f"{output} is a file of the model itself. Choose another output.")

@@ -1,7 +1,7 @@
 """Kernels, activation traffic and arithmetic in a TensorRT engine, as its builder's kernel lists show them.
 
 Elementwise work, reductions and copies fuse into one generated kernel. A matrix kernel takes elementwise work on its
-result and reads strided operands. Attention is one kernel, which wants copies of operands that were not left bare.
+result and reads strided operands. Attention is one kernel, which needs a copy of each operand that had a bias added.
 A value's `Place` says which kernel is still open for its reader to join:
 
     node                 operand     price                                     result
@@ -40,7 +40,7 @@ _PRODUCTS = ("MatMul", "Gemm", "Conv")
 _KERNEL_NS = 3000
 _BYTES_PER_NS = 2000  # of fp32 values, most of which an engine holds in half the space
 _FLOPS_PER_NS = 150_000
-_FUSED_NS, _FUSED_SHARE = 100, 0.05  # and of its own traffic, so that fused work is cheap and not free
+_FUSED_NS, _FUSED_SHARE = 100, 0.05  # a fused node costs this time and this share of its traffic, and is not free
 
 
 class Place(enum.Enum):
@@ -55,10 +55,10 @@ class Place(enum.Enum):
 
 class Origin(enum.Enum):
     ANY = "none of the others"
-    BARE = "a projection with nothing added"
+    UNBIASED = "a projection with nothing added"
     BIASED = "a projection with something added"
     SIBLING = "one of several projections of one input, which TensorRT merges and which then take no epilogue"
-    SPOILED = "a sibling that had something added, which costs all siblings a copy"
+    BIASED_SIBLING = "a sibling that had something added, which costs all siblings a copy"
     CONVOLVED = "a convolution, which can write its channels straight into a Concat's result"
 
 
@@ -141,10 +141,8 @@ def _shuffle(node: Node, work: Work, source: State) -> tuple[Launches, State]:
     if source.place in (Place.GENERATED, Place.ATTENDED):
         return fused, source
     if work.kind is Kind.RESHAPE and source.strides is None:
-        return _FREE, source._replace(place=Place.MEMORY) if source.place in (
-            Place.EPILOGUE,
-            Place.FLATTENED,
-        ) else source
+        ends_kernel = source.place in (Place.EPILOGUE, Place.FLATTENED)
+        return _FREE, source._replace(place=Place.MEMORY) if ends_kernel else source
     strides = view_strides(node, source.strides)
     if strides is None:
         return _kernel(2 * work.written), _GENERATED
@@ -153,7 +151,8 @@ def _shuffle(node: Node, work: Work, source: State) -> tuple[Launches, State]:
     is_output = work.moved and node.output.sole_consumer is node.graph.sink  # which no view can stand for
     if is_output and is_past_reduction:
         return _kernel(2 * work.moved), _GENERATED
-    return Launches(2 * work.moved / _BYTES_PER_NS) if is_output else fused, State(Place.MEMORY, strides, source.origin)
+    time = Launches(2 * work.moved / _BYTES_PER_NS) if is_output else fused
+    return time, State(Place.MEMORY, strides, source.origin)
 
 
 def _is_attention_order(node: Node) -> bool:
@@ -185,29 +184,31 @@ def _generated(
     is_epilogue = is_pointwise and any(state.place is Place.EPILOGUE for _, state in operands)
     if is_epilogue and any(map(_is_chunk, node.inputs)):
         return _kernel(traffic), State(Place.EPILOGUE)  # a matrix kernel reads a chunk only once it is copied out
-    hosts = _hosts(node, work, operands)
+    places = _joinable_places(node, work, operands)
     if node.op == COMPOSITE and not _normalizes_rows(node):
         return _kernel(traffic) * 2, State(Place.GENERATED, is_reduced=True)
-    largest_first = sorted(operands, key=lambda operand: -sizes.elements(operand[0]))  # a mask hosts no cache
-    for place in hosts:
+    largest_first = sorted(
+        operands, key=lambda operand: -sizes.elements(operand[0])
+    )  # a large operand, and not a mask, sets the kernel
+    for place in places:
         for value, state in largest_first:
             if state.place is place and (place is not Place.EPILOGUE or value.shape == node.output.shape):
                 return _joining(node, work, value, operands, sizes)
-    spoils = is_pointwise and any(state.origin is Origin.SIBLING for _, state in operands)
-    origin = Origin.SPOILED if spoils else Origin.ANY
+    biases_sibling = is_pointwise and any(state.origin is Origin.SIBLING for _, state in operands)
+    origin = Origin.BIASED_SIBLING if biases_sibling else Origin.ANY
     return _kernel(traffic * (1 + _FUSED_SHARE)), State(Place.GENERATED, None, origin, reduces)
 
 
-def _hosts(node: Node, work: Work, operands: list[tuple[Value, State]]) -> list[Place]:
+def _joinable_places(node: Node, work: Work, operands: list[tuple[Value, State]]) -> list[Place]:
     """The kinds of open kernel that the node can join, in the order that TensorRT prefers."""
     if work.kind is Kind.POINTWISE:
         if any(value.made_by("Conv") for value, _ in operands):
-            hosts = [Place.EPILOGUE, Place.GENERATED]
+            places = [Place.EPILOGUE, Place.GENERATED]
         elif len(node.output.consumers) > 1:  # it has to be stored, as the residual stream before a norm
-            hosts = [Place.PROBABILITIES, Place.SCORES, Place.EPILOGUE, Place.GENERATED]
+            places = [Place.PROBABILITIES, Place.SCORES, Place.EPILOGUE, Place.GENERATED]
         else:
-            hosts = [Place.PROBABILITIES, Place.SCORES, Place.GENERATED, Place.EPILOGUE]
-        return [*hosts, Place.FLATTENED] if _is_plain_epilogue(node) else hosts
+            places = [Place.PROBABILITIES, Place.SCORES, Place.GENERATED, Place.EPILOGUE]
+        return [*places, Place.FLATTENED] if _is_plain_epilogue(node) else places
     if node.op == "Softmax" and axis_of(node, -1) == node.output.rank - 1:
         has_one_head = product(node.output.shape[:-2]) == 1  # in the whole batch, which is never fused
         return [Place.GENERATED] if has_one_head else [Place.SCORES, Place.GENERATED]
@@ -242,17 +243,17 @@ def _is_written_in_place(concat: Node, operands: list[tuple[Value, State]]) -> b
 
 
 def _joining(
-    node: Node, work: Work, host: Value, operands: list[tuple[Value, State]], sizes: ExampleSizes
+    node: Node, work: Work, joined: Value, operands: list[tuple[Value, State]], sizes: ExampleSizes
 ) -> tuple[Launches, State]:
-    """The price of a node in the kernel that makes `host`, less the traffic that this saves."""
-    state = dict(operands)[host]
+    """The price of a node in the kernel that makes `joined`, less the traffic that this saves."""
+    state = dict(operands)[joined]
     not_read = sum(sizes.bytes(value) for value, other in operands if other.place in (state.place, Place.GENERATED))
-    not_written = sizes.bytes(host) if len(host.uses) == 1 else 0
+    not_written = sizes.bytes(joined) if len(joined.uses) == 1 else 0
     traffic = work.read + work.written
     time = Launches(_FUSED_NS + (traffic - (not_read + not_written) + traffic * _FUSED_SHARE) / _BYTES_PER_NS)
     if node.op == "Softmax" and state.place is Place.SCORES:
         return time, state._replace(place=Place.PROBABILITIES)
-    origin = Origin.BIASED if state.origin is Origin.BARE else state.origin
+    origin = Origin.BIASED if state.origin is Origin.UNBIASED else state.origin
     return time, state._replace(origin=origin, is_reduced=state.is_reduced or work.kind is Kind.REDUCTION)
 
 
@@ -275,12 +276,12 @@ def _is_chunk(value: Value) -> bool:
 
 
 def _is_cut_from_weights(split: Node, source: State) -> bool:
-    """TensorRT turns a Split of a bare product into siblings, and so too of a biased one before attention,
+    """TensorRT turns a Split of an unbiased product into siblings, and so too of a biased one before attention,
     unless it cuts the heads. After a Transpose it is one kernel for all the parts."""
     if source.strides is not None and feeds_attention(split.output):
         return False
     if source.origin is not Origin.BIASED or not feeds_attention(split.output):
-        return source.origin is Origin.BARE
+        return source.origin is Origin.UNBIASED
     x, axis = split.inputs[0], axis_of(split)
     return not (x.made_by(*SHUFFLE_OPS) and x.rank > 3 and split.output.shape[axis] != 1)
 
@@ -336,10 +337,10 @@ def _with_weights(node: Node, work: Work, time: Launches, x: Value, sizes: Examp
     if node.op != "Einsum" and x is node.inputs[0] and len(x.uses) <= MOST_SIBLINGS:
         siblings = sum(reader.op in ("MatMul", "Gemm") and reader.inputs[1].const is not None for reader, _ in x.uses)
     if siblings <= 1:
-        return time, State(epilogue(x, sizes), None, Origin.BIASED if has_bias else Origin.BARE)
+        return time, State(epilogue(x, sizes), None, Origin.BIASED if has_bias else Origin.UNBIASED)
     time -= _kernel(work.read) * (1 - 1 / siblings)
     if has_bias:
-        return time + _kernel(2 * work.written), State(Place.GENERATED, None, Origin.SPOILED)
+        return time + _kernel(2 * work.written), State(Place.GENERATED, None, Origin.BIASED_SIBLING)
     return time, State(Place.MEMORY, None, Origin.SIBLING)
 
 
@@ -363,14 +364,14 @@ def _has_one_batch_stride(x: Value, strides: Strides) -> bool:
 def _of_activations(
     node: Node, time: Launches, operands: list[tuple[Value, State]], sizes: ExampleSizes
 ) -> tuple[Launches, State]:
-    is_spoiled = any(state.origin is Origin.SPOILED for _, state in operands)
+    has_biased_sibling = any(state.origin is Origin.BIASED_SIBLING for _, state in operands)
     is_static = all(isinstance(dim, int) for dim in node.output.shape)
     for value, state in operands:
         if state.place is not Place.MEMORY or state.strides is None or value.rank < 3:
             continue
         copy = _kernel(2 * sizes.bytes(value))
-        is_bare = state.origin is Origin.BARE or (state.origin is Origin.SIBLING and not is_spoiled)
-        if not is_bare:
+        is_unbiased = state.origin is Origin.UNBIASED or (state.origin is Origin.SIBLING and not has_biased_sibling)
+        if not is_unbiased:
             time += copy if is_static else copy + copy.ns / 10
         elif not is_static:  # free at one size, but over a range small kernels work out its strides
             time += copy + copy.ns / 20
@@ -383,4 +384,4 @@ def _of_activations(
         return time, State(Place.ATTENDED)
     if is_attention_product(node) and sizes.dim(node.inputs[0].shape[-1]) % HEAD_MULTIPLE and node.output.rank > 2:
         time += _copies(node.inputs, sizes)  # to pad the queries and the keys
-    return time, State(Place.SCORES, None, Origin.SPOILED if is_spoiled else Origin.ANY)
+    return time, State(Place.SCORES, None, Origin.BIASED_SIBLING if has_biased_sibling else Origin.ANY)

@@ -10,7 +10,7 @@ from onnxopt.graph import Value
 from onnxopt.passes.rules import Pass, Phase
 from onnxopt.targets.ort_cpu.limits import cpu_gaps
 from onnxopt.targets.target import Target
-from onnxopt.targets.tensorrt import cost, heads, legalize, sequence_first
+from onnxopt.targets.tensorrt import attention, cost, legalize
 from onnxopt.targets.tensorrt.limits.table import tensorrt_gaps
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class TensorRt(Target):
         *legalize.PASSES,
         Pass(
             "pad-heads",
-            (heads.pad_heads,),
+            (attention.pad_heads,),
             summary="Pad attention heads to a multiple of 8 in the weights, not in copies",
             phase=Phase.FOLD,
             cost_guarded=True,
@@ -39,7 +39,7 @@ class TensorRt(Target):
         ),
         Pass(
             "pair-queries",
-            (heads.pair_queries,),
+            (attention.pair_queries,),
             summary="Give an attention of one head a second, so that TensorRT fuses it",
             phase=Phase.FOLD,
             cost_guarded=True,
@@ -47,7 +47,7 @@ class TensorRt(Target):
         ),
         Pass(
             "split-heads",
-            (heads.transpose_before_split,),
+            (attention.transpose_before_split,),
             summary="Transpose a merged projection before its Split, so that one copy makes all heads",
             phase=Phase.MERGE,
             cost_guarded=True,
@@ -55,7 +55,7 @@ class TensorRt(Target):
         ),
         Pass(
             "sequence-first",
-            (sequence_first.sequence_first,),
+            (attention.sequence_first,),
             summary="Order a batch's tokens as the attention kernel reads them, through all blocks",
             phase=Phase.FOLD,
             cost_guarded=True,

@@ -15,7 +15,7 @@ from onnxopt.targets.tensorrt.legalize.tensors import chained, count_up_to, scal
 
 INT64 = TensorProto.INT64
 MAX_DETERMINANT = 4
-"""The order of a matrix. Its elimination takes a few nodes for each pair of rows."""
+"""The largest order of a matrix. Its elimination takes a few nodes for each pair of rows."""
 
 
 @legalizer("EyeLike")

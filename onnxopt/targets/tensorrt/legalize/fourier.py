@@ -9,9 +9,8 @@ from onnxopt.graph import Node, Value
 from onnxopt.ops import integers
 from onnxopt.ops.parameters import normalized, numbers
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
-from onnxopt.passes.shape_nodes import reshape
 from onnxopt.targets.tensorrt.legalize.rules import legalizer
-from onnxopt.targets.tensorrt.legalize.tensors import scalar_length
+from onnxopt.targets.tensorrt.legalize.tensors import reshape_or_refuse, scalar_length
 
 MAX_LENGTH = 4096
 """The engine holds the matrix, which for complex numbers has 256 MiB at this length."""
@@ -63,10 +62,8 @@ def _transformed(rw: Rewriter, x: Value, axis: int, length: int, *, is_inverse: 
     order = [*(other for other in range(x.rank - 1) if other != axis), axis, x.rank - 1]
     signal = rw.op("Transpose", rw.op("Slice", x, starts=[0], ends=[rows], axes=[axis]), perm=order)
     batch = signal.shape[:-2]
-    flat = reshape(rw, signal, (*batch, rows * parts))
-    spectrum = flat and reshape(rw, rw.op("MatMul", flat, matrix), (*batch, columns, result_parts))
-    if not spectrum:
-        return Refusal("no Reshape joins its complex parts at every size")
+    flat = reshape_or_refuse(rw, signal, (*batch, rows * parts))
+    spectrum = reshape_or_refuse(rw, rw.op("MatMul", flat, matrix), (*batch, columns, result_parts))
     return rw.op("Transpose", spectrum, perm=np.argsort(order).tolist())
 
 

@@ -1,4 +1,4 @@
-"""Fused operators, spelled out by their definitions. TensorRT then fuses the parts in its own way."""
+"""Fused operators, decomposed by their definitions. TensorRT then fuses the parts in its own way."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxopt.targets.tensorrt.limits.table import tensorrt_gaps
 
 _NO_DEFINITION = Refusal("it has no definition")
 _UNRELIABLE = ("Attention", "RotaryEmbedding")
-"""Whether these build depends on the GPU and on which sizes are dynamic. Spelled out they always do."""
+"""Whether these build depends on the GPU and on which sizes are dynamic. Decomposed, they always do."""
 _INT4_OPSET = 21
 _INT8_ACCURACY = 4
 _ROUNDS = (

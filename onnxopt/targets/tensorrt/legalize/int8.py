@@ -234,7 +234,7 @@ def dequantized_product(node: Node, rw: Rewriter) -> Rewrite:
     """f(DQ(a), DQ(b)) -> f of symmetric int8, less what the zero points add, when a or b is not of that kind."""
     first, second = map(_dequantizer, node.inputs[:2])
     if not first or not second or not rw.has("Round"):
-        return Refusal("an operand is not quantized, or the opset cannot spell a quantizer")
+        return Refusal("an operand is not quantized, or the opset has no Round")
     if is_native(first) and is_native(second):
         return Refusal("TensorRT has its form")
     left, right = _matched(rw, node.inputs[0], first), _matched(rw, node.inputs[1], second)
@@ -251,7 +251,7 @@ def integer_product(node: Node, rw: Rewriter) -> Rewrite:
     """The integer product of a − a0 and b − b0 -> that of symmetric int8, less what the zero points add."""
     (a, b), is_conv = node.inputs[:2], node.op == "ConvInteger"
     if not rw.has("Round"):
-        return Refusal("the opset cannot spell a quantizer")
+        return Refusal("the opset has no Round")
     left = _Quantized(a, _spread(rw, node.input(2), 1 if is_conv else -2, a.rank))
     right = _Quantized(_folded(rw, b), _spread(rw, node.input(3), 0 if is_conv else -1, b.rank))
     return as_integers(rw, node, _conv(rw, node, left, right) if is_conv else _matmul(rw, left, right))

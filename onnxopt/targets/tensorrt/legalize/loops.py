@@ -16,7 +16,7 @@ from onnxopt.symbolic import less_equal
 from onnxopt.targets.tensorrt.legalize.subgraphs import BRANCHES, LoopDraft, inline, loop_at, read_results
 from onnxopt.targets.tensorrt.legalize.tensors import (
     as_scalar,
-    computed,
+    computed_outside,
     concatenated,
     first_rows,
     flattened,
@@ -113,7 +113,7 @@ def _padded_like(rw: Rewriter, x: Value, model: Value, outside: Sequence[Value])
     growth = [after - before for before, after in zip(x.shape, model.shape, strict=False)]
     if x.rank != model.rank or not all(less_equal(0, size) for size in growth):
         raise NotConstant("a carried value may shrink")
-    return rw.op("Pad", x, computed(rw, [0] * x.rank + growth, outside))
+    return rw.op("Pad", x, computed_outside(rw, [0] * x.rank + growth, outside))
 
 
 def _guarded_trip(rw: Rewriter, loop: Loop, number: int, condition: Value, state: Sequence[Value]) -> list[Value]:
@@ -124,7 +124,7 @@ def _guarded_trip(rw: Rewriter, loop: Loop, number: int, condition: Value, state
     updated, elements = results[1 : 1 + len(state)], results[1 + len(state) :]
     with skipped.building():
         padded = [_padded_like(rw, old, new, outside) for old, new in zip(state, updated, strict=True)]
-        zeros = [rw.op("Expand", rw.scalar(0, e.dtype), computed(rw, e.shape, outside)) for e in elements]
+        zeros = [rw.op("Expand", rw.scalar(0, e.dtype), computed_outside(rw, e.shape, outside)) for e in elements]
     branches = taken.finish(results), skipped.finish([rw.scalar(False, TensorProto.BOOL), *padded, *zeros])
     guarded = rw.node("If", [condition], len(results), dict(zip(BRANCHES, branches, strict=True))).outputs
     for value, result in zip(guarded, results, strict=True):
@@ -138,7 +138,7 @@ def _cut_to_trips(rw: Rewriter, history: Sequence[Value], made: Value) -> Value:
     axes = [axis for axis in range(last.rank) if last.shape[axis] != history[0].shape[axis]]
     if not axes:
         return last
-    sizes = (computed(rw, [value.shape[axis] for axis in axes], [value]) for value in history)
+    sizes = (computed_outside(rw, [value.shape[axis] for axis in axes], [value]) for value in history)
     table = rw.op("Concat", *(rw.op("Unsqueeze", row, axes=[0]) for row in sizes), axis=0)
     return rw.op("Slice", last, starts=[0] * len(axes), ends=rw.op("Gather", table, made, axis=0), axes=axes)
 

@@ -12,7 +12,7 @@ from onnxopt.passes.shape_nodes import ALLOW_ZERO_OPSET
 from onnxopt.targets.tensorrt.legalize.rows import Rows, risky_operand
 from onnxopt.targets.tensorrt.legalize.rules import legalizer
 
-_CARRIERS: dict[int, int] = {
+_WIDER_TYPES: dict[int, int] = {
     TensorProto.BFLOAT16: TensorProto.FLOAT,
     **dict.fromkeys((TensorProto.BOOL, TensorProto.INT8, TensorProto.UINT8), TensorProto.INT32),
     **dict.fromkeys((TensorProto.INT16, TensorProto.UINT16), TensorProto.INT32),
@@ -24,10 +24,10 @@ _CARRIERS: dict[int, int] = {
 def _select(rw: Rewriter, mask: Value, chosen: Value, other: Value) -> Value:
     """Where(mask, chosen, other), by way of a wider type if the target has no kernel for this one."""
     where = rw.node("Where", [mask, chosen, other], 1, {})
-    if other.dtype not in _CARRIERS or not gaps(where, rw.opset, rw.target.runtimes):
+    if other.dtype not in _WIDER_TYPES or not gaps(where, rw.opset, rw.target.runtimes):
         return where.output
-    carried = [rw.op("Cast", value, to=_CARRIERS[other.dtype]) for value in (chosen, other)]
-    return rw.op("Cast", rw.op("Where", mask, *carried), to=other.dtype)
+    widened = [rw.op("Cast", value, to=_WIDER_TYPES[other.dtype]) for value in (chosen, other)]
+    return rw.op("Cast", rw.op("Where", mask, *widened), to=other.dtype)
 
 
 def downstream(start: Node) -> list[Node]:
@@ -55,10 +55,10 @@ class _Unmasker:
         self.rows = Rows(nonzero.output.shape[1])
         self.count = rw.op("Shape", rw.op("Reshape", self.mask, rw.ints([-1])))
         self.indices: set[Value] = set()
-        self.copies = {nonzero.output: self._stand_in(rw.ints([mask.rank]), self.count)}
+        self.copies = {nonzero.output: self._dummy(rw.ints([mask.rank]), self.count)}
         self.results: dict[Value, Value] = {}
 
-    def _stand_in(self, *sizes: Value) -> Value:
+    def _dummy(self, *sizes: Value) -> Value:
         """A tensor that is only there to have its shape taken."""
         return self.rw.op("ConstantOfShape", self.rw.op("Concat", *sizes, axis=0))
 
@@ -101,7 +101,7 @@ class _Unmasker:
         first, is_addressed = node.input(0), node.input(1) in self.indices
         if first is self.nonzero.output and _transposes(node):
             self.indices.add(node.output)
-            self.copies[node.output] = self._stand_in(self.count, self.rw.ints([self.mask.rank]))
+            self.copies[node.output] = self._dummy(self.count, self.rw.ints([self.mask.rank]))
         elif node.op == "GatherND" and is_addressed and not node.attrs.get("batch_dims"):
             self.copies[node.output] = self._gather(first)
             self.rows.rows.add(node.output)

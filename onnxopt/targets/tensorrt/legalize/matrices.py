@@ -20,9 +20,9 @@ from onnxopt.graph.types import FLOATS
 from onnxopt.ops import conv_geometry, elements, integers
 from onnxopt.ops.parameters import normalized, numbers
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
-from onnxopt.passes.shape_nodes import reshape
 from onnxopt.symbolic import floor_divide
 from onnxopt.targets.tensorrt.legalize.rules import legalizer
+from onnxopt.targets.tensorrt.legalize.tensors import reshape_or_refuse
 
 MAX_LENGTH = 8192
 """The longest axis. The identity that finds its matrix has the square of this many elements."""
@@ -180,10 +180,8 @@ def fold_by_matrices(node: Node, rw: Rewriter) -> Rewrite:
     steps = [_blocks_along(*along) for along in zip(image, block, windows, strict=True)]
     leading = (x.shape[0], floor_divide(x.shape[1], math.prod(block)))
     order = [0, 1, *(2 + axis + half for axis in range(count) for half in (0, count))]
-    split = reshape(rw, x, (*leading, *block, *steps))
-    y = split and reshape(rw, rw.op("Transpose", split, perm=order), (*leading, *np.multiply(block, steps).tolist()))
-    if not y:
-        return Refusal("no Reshape gives its blocks at every size")
+    split = rw.op("Transpose", reshape_or_refuse(rw, x, (*leading, *block, *steps)), perm=order)
+    y = reshape_or_refuse(rw, split, (*leading, *np.multiply(block, steps).tolist()))
     for axis, window in enumerate(windows):
         parameters = [np.array([image[axis]]), np.array([block[axis]])]
         y = _multiplied(rw, y, 2 + axis, _matrix(rw, node.op, _identity(block[axis], steps[axis]), parameters, window))

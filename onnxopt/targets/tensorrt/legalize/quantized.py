@@ -21,7 +21,7 @@ SHIFTS: dict[int, int] = {INT8: 0, UINT8: 128}
 """What brings each type into the range of int8."""
 EIGHT_BITS = frozenset(SHIFTS)
 _INTEGERS = EIGHT_BITS | {TensorProto.INT16, TensorProto.UINT16, INT32}
-"""The quantized types that are rewritten. Those of four bits and the small floats have no spelling but their own."""
+"""The quantized types that are rewritten. Those of four bits and the small floats have no exact form in floats."""
 _DYNAMIC_COST = (
     "The model quantizes its activations at run time, for which TensorRT needs more kernels than for the float model: "
     "build from the float model if you have it, or quantize it statically."
@@ -154,7 +154,7 @@ def dynamic_quantize(node: Node, rw: Rewriter) -> Rewrite:
 def quantize_in_floats(node: Node, rw: Rewriter) -> Rewrite:
     """QuantizeLinear(x, scale, zero) -> clip(round(x / scale) + zero), unless TensorRT has it."""
     if node.output.dtype not in _INTEGERS or is_native(node) or not rw.has("Round"):
-        return Refusal("TensorRT has it, or it has no exact spelling in this opset and type")
+        return Refusal("TensorRT has it, or it has no exact form in this opset and type")
     x, scale = (_cast(rw, value, FLOAT) for value in node.inputs[:2])
     zero, trailing = node.input(2), _trailing(node)
     point = _along(rw, _centred(rw, zero), trailing) if zero else rw.scalar(0, FLOAT)
@@ -167,7 +167,7 @@ def dequantize_in_floats(node: Node, rw: Rewriter) -> Rewrite:
     """DequantizeLinear(x, scale, zero) -> (x − zero) × scale, unless TensorRT has it. An int32 bias then folds."""
     x, scale = node.inputs[:2]
     if x.dtype not in _INTEGERS or is_native(node):
-        return Refusal("TensorRT has it, or it has no other spelling")
+        return Refusal("TensorRT has it, or it has no other form")
     if (source := x.made_by("QuantizeLinear")) and _is_symmetric(source):
         return Refusal("TensorRT casts no quantized tensor, so its quantizer is rewritten first")
     trailing = _trailing(node)

@@ -19,7 +19,7 @@ _RESHAPES = ("Expand", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
 class Rows:
     """The tensors whose first dimension is `count`, and whose row i depends on nothing but row i of some sources.
 
-    Beside them stand `numbered` tensors, whose row i may depend on i, and `sizes`, whose elements depend on the count.
+    It also tracks `numbered` tensors, whose row i may depend on i, and `sizes`, whose elements depend on the count.
     """
 
     def __init__(self, count: Dim) -> None:
@@ -38,7 +38,7 @@ class Rows:
         return value.shape[:1] == (self.count,) and all(self._atoms.isdisjoint(symbols(d)) for d in value.shape[1:])
 
     def admit(self, node: Node) -> bool:
-        """Sort the results of a node that reads some of these tensors. False if it may mix or count the rows."""
+        """Classify the results of a node that reads some of these tensors. False if it may mix or count the rows."""
         slots = [slot for slot, value in enumerate(node.inputs) if value in self]
         if node.op in ("Shape", "Size") or all(node.inputs[slot] in self.sizes for slot in slots):
             data = node.output.type.data

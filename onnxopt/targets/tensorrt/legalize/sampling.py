@@ -16,7 +16,7 @@ from onnxopt.targets.tensorrt.legalize.tensors import chained, count_up_to, scal
 
 FLOAT, INT64 = TensorProto.FLOAT, TensorProto.INT64
 MAX_SAMPLED = 1 << 28
-"""Elements that a RoiAlign may sample at the example sizes. Beyond this it is better run outside TensorRT."""
+"""The most elements that a RoiAlign may sample at the example sizes. Beyond this it is better run outside TensorRT."""
 
 
 def _entry(rw: Rewriter, x: Value, index: int, axis: int = 0) -> Value:

@@ -13,15 +13,15 @@ from onnxopt.graph.types import FLOATS
 from onnxopt.ops import axis_of
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
-from onnxopt.passes.shape_nodes import materialize, reshape
-from onnxopt.symbolic import Dim, product
+from onnxopt.passes.shape_nodes import computed, materialize
+from onnxopt.symbolic import product
 from onnxopt.targets.tensorrt.legalize.rules import legalizer
-from onnxopt.targets.tensorrt.legalize.tensors import count_up_to, flattened
+from onnxopt.targets.tensorrt.legalize.tensors import count_up_to, flattened, reshape_or_refuse
 
 MAX_COMPARED = 1 << 28
 """The most comparisons at the example sizes. Beyond this the scatter is better run outside TensorRT."""
-_REDUCTIONS = {"add": ("ReduceSum", "Add"), "mul": ("ReduceProd", "Mul")}
-_REDUCTIONS |= {"max": ("ReduceMax", "Max"), "min": ("ReduceMin", "Min")}
+_REDUCE = {"add": "ReduceSum", "mul": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
+_COMBINE = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
 def _neutral(reduction: str, dtype: int) -> float:
@@ -33,13 +33,7 @@ def _neutral(reduction: str, dtype: int) -> float:
     return int(limits.min if reduction == "max" else limits.max)
 
 
-def _size(rw: Rewriter, dim: Dim, data: Value) -> Value:
-    if not (size := materialize(rw, [dim], [data], scalar=True)):
-        raise NotConstant("a size of the scattered tensor cannot be computed")
-    return size
-
-
-def _from_front(rw: Rewriter, indices: Value, size: Value) -> Value:
+def _non_negative(rw: Rewriter, indices: Value, size: Value) -> Value:
     indices = rw.op("Cast", indices, to=TensorProto.INT64)
     return rw.op("Where", rw.op("Less", indices, rw.ints(0)), rw.op("Add", indices, size), indices)
 
@@ -47,10 +41,10 @@ def _from_front(rw: Rewriter, indices: Value, size: Value) -> Value:
 def _hits(rw: Rewriter, indices: Value, size: Value, axis: int) -> Value:
     """Whether an index names a place, with the places on a new axis before `axis`."""
     places = rw.op("Unsqueeze", count_up_to(rw, size), axes=range(1, indices.rank - axis + 1))
-    return _affordable(rw, rw.op("Equal", rw.op("Unsqueeze", indices, axes=[axis]), places))
+    return _refused_if_huge(rw, rw.op("Equal", rw.op("Unsqueeze", indices, axes=[axis]), places))
 
 
-def _affordable(rw: Rewriter, value: Value) -> Value:
+def _refused_if_huge(rw: Rewriter, value: Value) -> Value:
     if rw.sizes.elements(value) > MAX_COMPARED:
         raise NotConstant("comparing every index with every place would take too much memory")
     return value
@@ -59,8 +53,8 @@ def _affordable(rw: Rewriter, value: Value) -> Value:
 def _reduced(rw: Rewriter, reduction: str, hits: Value, updates: Value, axis: int) -> Value:
     """For each place along the axis, the reduction of the updates that hit it."""
     neutral = rw.scalar(_neutral(reduction, updates.dtype), updates.dtype)
-    chosen = _affordable(rw, rw.op("Where", hits, rw.op("Unsqueeze", updates, axes=[axis]), neutral))
-    return rw.op(_REDUCTIONS[reduction][0], chosen, axes=[axis + 1], keepdims=0)
+    chosen = _refused_if_huge(rw, rw.op("Where", hits, rw.op("Unsqueeze", updates, axes=[axis]), neutral))
+    return rw.op(_REDUCE[reduction], chosen, axes=[axis + 1], keepdims=0)
 
 
 def _summed(rw: Rewriter, hits: Value, rows: Value) -> Value:
@@ -83,9 +77,7 @@ def _scattered_rows(rw: Rewriter, node: Node, indices: Value, size: Value, rows:
         totals = _summed(rw, hits, rows)
     else:
         totals = _reduced(rw, reduction, rw.op("Unsqueeze", hits, axes=[2]), rows, 0)
-    if not (shaped := reshape(rw, totals, data.shape)):
-        return Refusal("no Reshape gives its result at every size")
-    return rw.op(_REDUCTIONS[reduction][1], data, shaped)
+    return rw.op(_COMBINE[reduction], data, reshape_or_refuse(rw, totals, data.shape))
 
 
 def _index_of_each_row(rw: Rewriter, indices: Value) -> Value | None:
@@ -107,16 +99,15 @@ def reduce_elements(node: Node, rw: Rewriter) -> Rewrite:
     uncovered = [0 if other == axis else dim - updates.shape[other] for other, dim in enumerate(data.shape)]
     if any(as_runtimes_see(tuple(uncovered), node.graph)):
         return Refusal("its updates may cover only a part of the other axes")
-    size = _size(rw, data.shape[axis], data)
+    size = computed(rw, [data.shape[axis]], data, scalar=True)
     if not any(uncovered) and axis == 0 and (column := _index_of_each_row(rw, indices)):
-        return _scattered_rows(rw, node, _from_front(rw, column, size), size, rw.op("Flatten", updates))
-    hits = _hits(rw, _from_front(rw, indices, size), size, axis)
+        return _scattered_rows(rw, node, _non_negative(rw, column, size), size, rw.op("Flatten", updates))
+    hits = _hits(rw, _non_negative(rw, indices, size), size, axis)
     totals = _reduced(rw, reduction, hits, updates, axis)
     if any(uncovered):  # the sizes are equal only by their names, so they may differ at run time
-        if not (pads := materialize(rw, [*[0] * data.rank, *uncovered], [data, updates])):
-            raise NotConstant("a size of the scattered tensor cannot be computed")
+        pads = computed(rw, [*[0] * data.rank, *uncovered], data, updates)
         totals = rw.op("Pad", totals, pads, rw.scalar(_neutral(reduction, data.dtype), data.dtype))
-    return rw.op(_REDUCTIONS[reduction][1], data, totals)
+    return rw.op(_COMBINE[reduction], data, totals)
 
 
 @legalizer("ScatterND")
@@ -128,9 +119,9 @@ def reduce_slices(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it indexes no axis")
     row = None
     for axis in range(depth):
-        size = _size(rw, data.shape[axis], data)
-        index = _from_front(rw, flattened(rw, rw.op("Gather", indices, rw.ints(axis), axis=-1)), size)
+        size = computed(rw, [data.shape[axis]], data, scalar=True)
+        index = _non_negative(rw, flattened(rw, rw.op("Gather", indices, rw.ints(axis), axis=-1)), size)
         row = rw.op("Add", rw.op("Mul", row, size), index) if row else index
     assert row is not None
-    count = _size(rw, product(data.shape[:depth]), data)
+    count = computed(rw, [product(data.shape[:depth])], data, scalar=True)
     return _scattered_rows(rw, node, row, count, rw.op("Flatten", updates, axis=indices.rank - 1))

@@ -140,7 +140,7 @@ def read_tensors(node: Node, rw: Rewriter) -> Rewrite:
 
 @legalizer("SequenceAt")
 def slice_chunk(node: Node, rw: Rewriter) -> Rewrite:
-    """split_to_sequence(x, sizes)[i] -> x[start : start + size], for a constant i >= 0 and sizes that a run gives."""
+    """split_to_sequence(x, sizes)[i] -> x[start : start + size], for a constant i >= 0 and run-time sizes."""
     split, index = node.inputs[0].made_by("SplitToSequence"), number_in(node.inputs[1])
     if not split or not split.input(1) or not isinstance(index, int) or index < 0:
         return Refusal("it is no fixed chunk of a tensor")
@@ -185,7 +185,7 @@ def scan_inserted(node: Node, rw: Rewriter) -> Rewrite:
     loop = loop_at(node)
     state = next((state for state in loop.states if state.final.uses and _appended(state)), None)
     if state is None:
-        return Refusal("it only appends to no sequence")
+        return Refusal("no sequence is only appended to")
     readers, elements = _readers(state.final, node), _appended(state)
     if len({element.shape for element in elements}) > 1:
         return Refusal("one trip appends elements of several shapes")

@@ -16,7 +16,7 @@ BRANCHES = ("then_branch", "else_branch")
 
 
 def inline(rw: Rewriter, source: Graph, arguments: Sequence[Value]) -> list[Value]:
-    """Copy a subgraph to where the rule is building, and type it afresh for these arguments. Gives its results."""
+    """Copy a subgraph to where the rule is building, and infer its types for these arguments. Returns its results."""
     if source.sparse:
         raise NotConstant("the subgraph has sparse initializers")
     copies = dict(zip(source.inputs, arguments, strict=True))
@@ -38,9 +38,9 @@ def _parameter(name: str, known: Type) -> Value:
 
 
 class LoopDraft(Subgraph):
-    """A Loop in the making, with the fields of `analysis.loops.Loop` to edit. It may start as a copy of another.
+    """A Loop under construction, with the fields of `analysis.loops.Loop` to edit. It may start as a copy of another.
 
-    The `final` of a state and the `stacked` of a scan only stand for results. `emit` says what takes their place.
+    The `final` of a state and the `stacked` of a scan are only placeholders. `emit` says what takes their place.
     """
 
     def __init__(self, rw: Rewriter, source: Loop | None = None, bound: Mapping[Value, Value] | None = None) -> None:
@@ -65,12 +65,12 @@ class LoopDraft(Subgraph):
         return _parameter("state", initial.type)
 
     def carry(self, initial: Value, current: Value, updated: Value) -> Value:
-        self.states.append(state := State(initial, current, updated, Value()))
-        return state.final
+        self.states.append(State(initial, current, updated, Value()))
+        return self.states[-1].final
 
     def scan(self, element: Value) -> Value:
-        self.scans.append(scan := Scan(element, Value()))
-        return scan.stacked
+        self.scans.append(Scan(element, Value()))
+        return self.scans[-1].stacked
 
     def count_trips(self) -> State:
         """Add a state that is the number of trips so far."""
@@ -103,9 +103,9 @@ class LoopDraft(Subgraph):
         outputs = [self.goes_on, *(state.updated for state in states), *(scan.element for scan in scans)]
         entry = self.entry or self.rw.scalar(True, TensorProto.BOOL)
         operands = [self.limit, entry, *(state.initial for state in states)]
-        stand_ins = [*(state.final for state in states), *(scan.stacked for scan in scans)]
-        loop = self.rw.node("Loop", operands, len(stand_ins), {"body": self.finish(outputs, inputs)})
-        return {old: new for old, new in zip(stand_ins, loop.outputs, strict=True) if old in wanted}
+        placeholders = [*(state.final for state in states), *(scan.stacked for scan in scans)]
+        loop = self.rw.node("Loop", operands, len(placeholders), {"body": self.finish(outputs, inputs)})
+        return {old: new for old, new in zip(placeholders, loop.outputs, strict=True) if old in wanted}
 
     def _live_states(self, wanted: Sequence[Value], roots: Sequence[Value]) -> list[State]:
         """The states that are wanted or that the roots depend on. The nodes that none of them needs are removed."""

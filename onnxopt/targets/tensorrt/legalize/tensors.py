@@ -15,19 +15,19 @@ from onnxopt.symbolic import Dim, Shape
 from onnxopt.symbolic.algebra import broadcast_operands
 
 
-def computed(rw: Rewriter, dims: Sequence[Dim], near: Sequence[Value], *, scalar: bool = False) -> Value:
-    """Like `materialize`, but it refuses the rewrite if the sizes cannot be computed.
+def computed_outside(rw: Rewriter, dims: Sequence[Dim], near: Sequence[Value], *, scalar: bool = False) -> Value:
+    """Sizes in a subgraph, computed outside it from the `near` values. The rewrite is refused if they cannot be.
 
-    One size that is a broadcast of others is read from a vector that is broadcast so.
+    A single size that is a broadcast of others is read from a vector that is expanded to each of them.
     """
     if value := materialize(rw, dims, near, scalar=scalar):
         return value
     first, *others = broadcast_operands(dims[0])
     if len(dims) > 1 or scalar or not others:
         raise NotConstant("a size cannot be computed outside the subgraph")
-    broadcast = rw.op("ConstantOfShape", computed(rw, [first], near))
+    broadcast = rw.op("ConstantOfShape", computed_outside(rw, [first], near))
     for other in others:
-        broadcast = rw.op("Expand", broadcast, computed(rw, [other], near))
+        broadcast = rw.op("Expand", broadcast, computed_outside(rw, [other], near))
     return rw.op("Shape", broadcast)
 
 
@@ -48,6 +48,12 @@ def count_up_to(rw: Rewriter, size: Value) -> Value:
 def chained(rw: Rewriter, op: str, operands: Iterable[Value]) -> Value:
     """op(op(a, b), c) and so on, for a binary operator."""
     return functools.reduce(functools.partial(rw.op, op), operands)
+
+
+def reshape_or_refuse(rw: Rewriter, x: Value, shape: Sequence[Dim]) -> Value:
+    if (result := reshape(rw, x, shape)) is None:
+        raise NotConstant("no Reshape gives the shape that it needs at every size")
+    return result
 
 
 def as_scalar(rw: Rewriter, x: Value) -> Value:
@@ -83,7 +89,7 @@ def well_shaped(rw: Rewriter, scan: Value, element: Shape, outside: Sequence[Val
 
     The rewrite is refused unless that shape follows from values `outside` the loop, and so is the same in every trip.
     """
-    sizes = [computed(rw, [dim], outside) for dim in element]
+    sizes = [computed_outside(rw, [dim], outside) for dim in element]
     if scan.shape[1:] == element:
         return scan
     stack = unflattened(rw, flattened(rw, scan), [length(rw, scan, 0), *sizes])
@@ -102,6 +108,4 @@ def concatenated(rw: Rewriter, stack: Value, axis: int) -> Value:
     """The rows of a stack, joined along one of their own axes."""
     count, *element = stack.shape
     element[axis] *= count
-    if (result := reshape(rw, moved(rw, stack, 0, axis), element)) is None:
-        raise NotConstant("no Reshape joins the rows at every size")
-    return result
+    return reshape_or_refuse(rw, moved(rw, stack, 0, axis), element)

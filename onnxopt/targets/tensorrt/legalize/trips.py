@@ -15,7 +15,7 @@ from onnxopt.targets.tensorrt.legalize.rules import legalizer
 from onnxopt.targets.tensorrt.legalize.subgraphs import LoopDraft, loop_at, read_results
 from onnxopt.targets.tensorrt.legalize.tensors import (
     as_scalar,
-    computed,
+    computed_outside,
     first_rows,
 )
 from onnxopt.targets.tensorrt.limits.control_flow import NO_LIMIT, has_limit, padded_outputs, reads_uncounted_trip
@@ -88,7 +88,7 @@ def count_ahead(node: Node, rw: Rewriter) -> Rewrite:
     if not are_all:
         return Refusal("its condition is not just one of counters that approach their bounds")
     is_tested_first = _is_tested_first(loop, margins)
-    trips = computed(rw, [_trips(loop, margins, 0 if is_tested_first else 1)], node.operands(), scalar=True)
+    trips = computed_outside(rw, [_trips(loop, margins, 0 if is_tested_first else 1)], node.operands(), scalar=True)
     if not is_tested_first and not loop.is_entered():
         trips = rw.op("Where", as_scalar(rw, loop.entry), trips, rw.ints(0))
     draft = LoopDraft(rw, loop)
@@ -104,7 +104,7 @@ def limit_by_counter(node: Node, rw: Rewriter) -> Rewrite:
     if has_limit(loop) or not margins:
         return Refusal("it has a limit, or no counter that sets one")
     draft = LoopDraft(rw, loop)
-    draft.limit = computed(rw, [_trips(loop, margins, 1)], node.operands(), scalar=True)
+    draft.limit = computed_outside(rw, [_trips(loop, margins, 1)], node.operands(), scalar=True)
     return draft.emit(read_results(node))
 
 

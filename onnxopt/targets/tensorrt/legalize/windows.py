@@ -15,9 +15,9 @@ from onnxopt.graph.types import FLOATS
 from onnxopt.ops import conv_geometry
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
-from onnxopt.passes.shape_nodes import materialize, reshape
+from onnxopt.passes.shape_nodes import computed
 from onnxopt.targets.tensorrt.legalize.rules import legalizer
-from onnxopt.targets.tensorrt.legalize.tensors import count_up_to, flattened
+from onnxopt.targets.tensorrt.legalize.tensors import count_up_to, flattened, reshape_or_refuse
 from onnxopt.targets.tensorrt.limits.forms import MAX_WINDOW
 
 FLOAT = TensorProto.FLOAT
@@ -86,8 +86,7 @@ def pool_by_taps(node: Node, rw: Rewriter) -> Rewrite:
     undilated = rw.op("MaxPool", x, **{**node.attrs, "kernel_shape": window.spans, "dilations": None})
     steps = rw.op("Gather", rw.op("Shape", undilated), rw.ints(range(2, x.rank)))
     count = count_up_to(rw, rw.op("Size", x))
-    if not (places := reshape(rw, count, x.shape)):
-        return Refusal("no Reshape numbers its elements at every size")
+    places = reshape_or_refuse(rw, count, x.shape)
     taps = zip(_taps(rw, node, x, -math.inf, steps), _taps(rw, node, places, -1, steps), strict=True)
     best, index = next(taps)
     for tap, place in taps:
@@ -127,24 +126,20 @@ def pool_axis_by_axis(node: Node, rw: Rewriter) -> Rewrite:
     return y
 
 
-def _unpooled_shape(rw: Rewriter, node: Node) -> Value | None:
-    if given := node.input(2):
-        return given
+def _unpooled_shape(rw: Rewriter, node: Node) -> Value:
     x, window = node.inputs[0], conv_geometry(node)
     pads, count = window.pads or (), len(window.kernel)
     sizes = [
         (size - 1) * stride + kernel - pads[axis] - pads[axis + count]
         for axis, (size, stride, kernel) in enumerate(zip(x.shape[2:], window.strides, window.kernel, strict=True))
     ]
-    return materialize(rw, [*x.shape[:2], *sizes], [x])
+    return computed(rw, [*x.shape[:2], *sizes], x)
 
 
 @legalizer("MaxUnpool")
 def unpool_by_scatter(node: Node, rw: Rewriter) -> Rewrite:
     """MaxUnpool(x, i) -> zeros, flattened, with x scattered to i."""
     x, indices = node.inputs[:2]
-    if not (shape := _unpooled_shape(rw, node)):
-        return Refusal("the size of its result cannot be computed")
-    zeros = rw.op("Expand", rw.scalar(0, x.dtype), shape)
+    zeros = rw.op("Expand", rw.scalar(0, x.dtype), node.input(2) or _unpooled_shape(rw, node))
     flat = [flattened(rw, value) for value in (zeros, indices, x)]
-    return reshape(rw, rw.op("ScatterElements", *flat), zeros.shape) or Refusal("no Reshape gives its result")
+    return reshape_or_refuse(rw, rw.op("ScatterElements", *flat), zeros.shape)

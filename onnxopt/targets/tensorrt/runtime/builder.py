@@ -14,10 +14,9 @@ from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.isolation import notify
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import HARDWARE_LEVELS, EngineOptions
-from onnxopt.targets.tensorrt.runtime.edition import Edition
-from onnxopt.targets.tensorrt.runtime.log import gist, monitor, recorder
+from onnxopt.targets.tensorrt.runtime.edition import Edition, load_plugins
+from onnxopt.targets.tensorrt.runtime.log import monitor, one_line, recorder
 from onnxopt.targets.tensorrt.runtime.options import Profile, name_in_model
-from onnxopt.targets.tensorrt.runtime.plugins import load_plugins
 from onnxopt.targets.tensorrt.runtime.timing_cache import TimingCache
 
 Shapes = Mapping[str, Sequence[int]]
@@ -31,7 +30,7 @@ class BuildError(RunError):
 
 @dataclass(frozen=True)
 class Variant:
-    """What sets apart the engines of one order."""
+    """The settings in which the two engines of one request differ."""
 
     capability: int | None
     """None for classic TensorRT, which builds for the GPU that is present, and for a portable engine of RTX."""
@@ -39,13 +38,13 @@ class Variant:
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildRequest:
     edition: Edition
     model: Path
     profiles: Sequence[Profile]
     options: EngineOptions
     listed: Variant
-    """The engine whose kernels are listed, which takes a detailed one for a particular GPU."""
+    """The engine whose kernels are listed. It must be detailed, and for one particular GPU."""
     written: Variant
     examples: Sequence[Shapes] = ()
     """Shapes of the inputs, for which those of the outputs are wanted."""
@@ -56,12 +55,12 @@ class Built:
     layers: list[str]
     warnings: list[str]
     output_shapes: list[Shapes | None]
-    """For each example, with -1 where only a run can tell. None where TensorRT finds that the shapes do not fit."""
+    """For each example, with -1 for a size that depends on data. None if the shapes do not fit."""
 
 
-def build(order: Order, engine: Path) -> Built:
+def build(request: BuildRequest, engine: Path) -> Built:
     """Write the strongly typed engine of a model."""
-    edition, options = order.edition, order.options
+    edition, options = request.edition, request.options
     # A failed build's objects outlive it in its traceback. Freed during a callback of this one, they deadlock TensorRT.
     gc.collect()
     notify(f"Loading {edition}")
@@ -74,7 +73,7 @@ def build(order: Order, engine: Path) -> Built:
         builder = trt.Builder(logger)
     except TypeError as error:  # this is how the bindings report a builder that could not be made
         raise BackendUnavailableError(f"{edition} does not start: {logger.cause()}") from error
-    configs = {variant: builder.create_builder_config() for variant in (order.listed, order.written)}
+    configs = {variant: builder.create_builder_config() for variant in (request.listed, request.written)}
     for variant, config in configs.items():
         configure(trt, config, options, variant)
 
@@ -82,20 +81,18 @@ def build(order: Order, engine: Path) -> Built:
         """A network and its parser, which owns the weights and so must outlive it."""
         opts_in = not edition.rtx and edition.major == 10  # the others are strongly typed regardless
         fresh = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED) if opts_in else 0)
-        _parse(parser := trt.OnnxParser(fresh, logger), order.model)
-        _forget_false_names(fresh, order.profiles)
+        parser = trt.OnnxParser(fresh, logger)
+        _parse(parser, request.model)
+        _rename_unequal_axes(fresh, request.profiles)
         return fresh, parser
 
     network, _parser = parsed()
-    cache = (
-        None
-        if edition.rtx
-        else TimingCache(configs[order.listed], options.timing_cache and Path(options.timing_cache), logger.warnings)
-    )
+    cache_file = options.timing_cache and Path(options.timing_cache)
+    cache = None if edition.rtx else TimingCache(configs[request.listed], cache_file, logger.warnings)
 
     def serialized(variant: Variant) -> Any:
         config = configs[variant]
-        for profile in order.profiles:
+        for profile in request.profiles:
             _add_profile(builder, network, config, profile)
         config.progress_monitor = progress
         if cache:  # with the timings of the first build, the second chooses the same kernels, and is quick
@@ -104,10 +101,10 @@ def build(order: Order, engine: Path) -> Built:
             raise BuildError(f"TensorRT cannot build the model: {logger.cause()}")
         return plan
 
-    plan = serialized(order.listed)
+    plan = serialized(request.listed)
     layers = list(logger.layers) if edition.rtx else _inspect(trt, logger, plan)
-    if order.written != order.listed:
-        plan = serialized(order.written)
+    if request.written != request.listed:
+        plan = serialized(request.written)
     try:
         engine.write_bytes(plan)
     except OSError as error:
@@ -115,7 +112,7 @@ def build(order: Order, engine: Path) -> Built:
     if cache:
         cache.save()
     shapes: list[Shapes | None] = []
-    for example in order.examples:
+    for example in request.examples:
         if shapes and _has_branches(network):  # sizes at which an If's branches agree would stick to its results
             network, _parser = parsed()
         shapes.append(_output_shapes(network, example))
@@ -159,8 +156,9 @@ def _parse(parser: Any, model: Path) -> None:
     if parser.parse_from_file(str(model)):
         return
     first = parser.get_error(0) if parser.num_errors else None
-    node, op, cause = (first.node_name(), first.node_operator(), gist(first.desc())) if first else ("", "", "")
-    where = f"the {op} node{f' {node!r}' if node else ''}" if op else "the model"
+    node, op, cause = (first.node_name(), first.node_operator(), one_line(first.desc())) if first else ("", "", "")
+    name = f" {node!r}" if node else ""
+    where = f"the {op} node{name}" if op else "the model"
     error = BuildError(f"TensorRT cannot parse {where}" + (f": {cause}" if cause not in ("", "false") else "."))
     error.node, error.op, error.index = node, op, first.node() if first else -1
     raise error
@@ -176,7 +174,7 @@ def _inputs(network: Any) -> dict[str, Any]:
     return {name_in_model(tensor.name, outputs): tensor for tensor in map(network.get_input, range(network.num_inputs))}
 
 
-def _forget_false_names(network: Any, profiles: Sequence[Profile]) -> None:
+def _rename_unequal_axes(network: Any, profiles: Sequence[Profile]) -> None:
     """TensorRT refuses different sizes for axes of one name, so those that a profile tells apart get their own."""
     first: dict[str, object] = {}
     for input_name, tensor in _inputs(network).items():
@@ -198,7 +196,9 @@ def _add_profile(builder: Any, network: Any, config: Any, wanted: Profile) -> No
                 profile.set_shape_input(tensor.name, *map(list, wanted.values[name]))
             profile.set_shape(tensor.name, *wanted.shapes[name])
         except (RuntimeError, TypeError, ValueError) as error:
-            raise BuildError(f"TensorRT does not accept the sizes of the input {name!r}: {gist(str(error))}") from error
+            raise BuildError(
+                f"TensorRT does not accept the sizes of the input {name!r}: {one_line(str(error))}"
+            ) from error
     config.add_optimization_profile(profile)
 
 

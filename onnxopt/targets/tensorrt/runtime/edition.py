@@ -1,14 +1,18 @@
-"""Which TensorRT this machine has, and whether it runs on the GPU. Finding out does not import TensorRT."""
+"""Which TensorRT this machine has, whether it runs on the GPU, and loading it with its plugins."""
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import importlib
 import importlib.metadata
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from onnxopt.errors import BackendUnavailableError
+from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.runtime.gpu import driver
 
 RTX, CLASSIC = "tensorrt_rtx", "tensorrt"
@@ -16,6 +20,7 @@ TURING, BLACKWELL = 75, 120
 _BEFORE_BLACKWELL = (TURING, 80, 86, 89)  # the other GPUs that RTX runs on
 _OLDEST_CLASSIC = 10
 _RTX_REMEDY = "Install TensorRT-RTX, which builds with no GPU: pip install tensorrt-rtx, or onnxopt's rtx extra."
+_LOAD_WITH_ALTERED_SEARCH_PATH = 0x8  # Windows then looks beside the DLL and on PATH, which Python's default leaves out
 
 
 @dataclass(frozen=True)
@@ -68,7 +73,7 @@ def installed(module: str) -> Edition | None:
 
 
 def find_edition(device: int = 0) -> Edition:
-    """Classic TensorRT where it has the GPU that it needs, and otherwise RTX."""
+    """Classic TensorRT where it has the GPU that it needs, and otherwise RTX. This does not import either."""
     classic, rtx = installed(CLASSIC), installed(RTX)
     if classic is None:
         problem = "TensorRT is not installed"
@@ -91,3 +96,32 @@ def require_gpu(device: int = 0) -> Edition:
             f"{edition} cannot run engines here: {obstacle}. 'onnxopt build' still works, and counts their kernels."
         )
     return edition
+
+
+def load_plugins(trt: Any, logger: Any, plugins: Sequence[Path]) -> None:
+    """A library registers its plugins either as it loads or through its `getCreators`."""
+    trt.init_libnvinfer_plugins(logger, "")
+    if plugins:
+        _preload_cuda_runtime()
+    for plugin in plugins:
+        library = open_library(plugin)
+        if hasattr(library, "getCreators") or hasattr(library, "getPluginCreators"):
+            trt.get_plugin_registry().load_library(str(Path(plugin).resolve()))
+
+
+def open_library(plugin: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(Path(plugin).resolve()), ctypes.RTLD_GLOBAL, winmode=_LOAD_WITH_ALTERED_SEARCH_PATH)
+    except OSError as error:
+        raise InputError(
+            f"Cannot load the plugin library {plugin}: {error}. "
+            "What it depends on must be on LD_LIBRARY_PATH or, on Windows, beside it or on PATH."
+        ) from error
+
+
+def _preload_cuda_runtime() -> None:
+    """Most plugins need it, and the copy that pip installs is on no search path."""
+    with contextlib.suppress(ImportError, RuntimeError):
+        from cuda import pathfinder
+
+        pathfinder.load_nvidia_dynamic_lib("cudart")

@@ -1,13 +1,16 @@
-"""Gets a model's engine: from the cache, or from a builder in a child process."""
+"""Gets a model's engine from the cache or from a builder in a child process, and runs trial builds."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import os
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeAlias
 
 from onnxopt.errors import BackendUnavailableError
 from onnxopt.graph import load
@@ -15,21 +18,23 @@ from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.isolation import Child, Progress
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.targets.tensorrt.runtime import builder, cache
-from onnxopt.targets.tensorrt.runtime.builder import Order, Shapes, Variant
+from onnxopt.targets.tensorrt.runtime.builder import BuildRequest, Built, Shapes, Variant
 from onnxopt.targets.tensorrt.runtime.edition import TURING, Edition, find_edition
 from onnxopt.targets.tensorrt.runtime.kernels import Listing, read_layers
 from onnxopt.targets.tensorrt.runtime.options import RENAMED_INPUT, Profile
 
 DEFAULT_CAPABILITY = 89
 _NO_EFFECT = ("plugins", "timing_cache", "cache", "timeout_s", "device", "log", "compute_capability", "detailed")
-"""The options that do not shape an engine, or that the cache's key has in another form."""
+"""The options that do not affect an engine, or that the cache's key has in another form."""
+Trial: TypeAlias = Callable[[Path, Sequence[Profile], Sequence[Shapes]], Built]
+"""trial(model, profiles, examples) raises RunError if TensorRT refuses the model, crashes or hangs."""
 
 
 @dataclass(frozen=True)
 class Engine:
     edition: Edition
     capability: int
-    """Of the GPU that the kernels are listed for."""
+    """The compute capability of the GPU that the kernels are listed for."""
     portable: bool
     size: int
     seconds: float
@@ -87,15 +92,16 @@ def build_engine(
 
     Raises BackendUnavailableError without TensorRT, and RunError if it refuses the model, crashes or hangs.
     """
-    start, edition = time.perf_counter(), find_edition(options.device)
+    start = time.perf_counter()
+    edition = find_edition(options.device)
     gpu = _usable_gpu(edition, options.device)
     _require_features(edition, gpu, options)
     capability = capability_for(edition, options)
     portable = ship and edition.rtx and not options.compute_capability and capability != TURING
     listed = Variant(capability if edition.rtx else None, detailed=True)
     written = Variant(None if portable else listed.capability, options.detailed) if ship else listed
-    order = Order(edition, model, profiles, options, listed, written, examples)
-    key = _key(order, gpu) if options.cache else None
+    request = BuildRequest(edition, model, profiles, options, listed, written, examples)
+    key = _key(request, gpu) if options.cache else None
     with tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch:
         if hit := key and cache.fetch(key):
             file, built = hit
@@ -104,7 +110,7 @@ def build_engine(
         else:
             file = Path(scratch, "engine")
             with Child("TensorRT's builder", timeout=options.timeout_s) as child:
-                built = child.call(builder.build, order, file, progress=progress)
+                built = child.call(builder.build, request, file, progress=progress)
             if key:
                 cache.store(key, file, built)
         if destination:
@@ -123,7 +129,21 @@ def build_engine(
         )
 
 
-def _key(order: Order, gpu: driver.Gpu | None) -> str:
-    options = {name: value for name, value in vars(order.options).items() if name not in _NO_EFFECT}
-    settings = dataclasses.asdict(order) | {"model": None, "options": options, "gpu": gpu and gpu.name}
-    return cache.key([order.model, *load(order.model).data_files, *map(Path, order.options.plugins)], settings)
+def _key(request: BuildRequest, gpu: driver.Gpu | None) -> str:
+    options = {name: value for name, value in vars(request.options).items() if name not in _NO_EFFECT}
+    settings = dataclasses.asdict(request) | {"model": None, "options": options, "gpu": gpu and gpu.name}
+    return cache.key([request.model, *load(request.model).data_files, *map(Path, request.options.plugins)], settings)
+
+
+@contextlib.contextmanager
+def trials(options: EngineOptions) -> Iterator[Trial]:
+    """A function that only finds out whether a model builds. Its calls share one child process, and keep no engine."""
+    edition = find_edition(options.device)
+    variant = Variant(capability_for(edition, options) if edition.rtx else None, options.detailed)
+
+    def trial(model: Path, profiles: Sequence[Profile], examples: Sequence[Shapes]) -> Built:
+        request = BuildRequest(edition, model, profiles, options, variant, variant, examples)
+        return child.call(builder.build, request, Path(os.devnull))
+
+    with Child("TensorRT's builder", timeout=options.timeout_s) as child:
+        yield trial

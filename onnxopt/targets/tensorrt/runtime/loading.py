@@ -16,10 +16,9 @@ from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.storage.files import atomic_write
-from onnxopt.targets.tensorrt.runtime.edition import require_gpu
+from onnxopt.targets.tensorrt.runtime.edition import load_plugins, require_gpu
 from onnxopt.targets.tensorrt.runtime.log import recorder
 from onnxopt.targets.tensorrt.runtime.options import Profile, Span, name_in_model
-from onnxopt.targets.tensorrt.runtime.plugins import load_plugins
 
 _SUFFIXES = (".engine", ".plan", ".trt")
 _MAGICS = (b"ftrt", b"ptrt", b"vtrt")
@@ -163,12 +162,12 @@ class LoadedEngine:
         self, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[int]], wanted: int | None
     ) -> int:
         """The wanted profile, or else the first that accepts these inputs."""
-        misfits = []
+        mismatches = []
         for index in range(len(self.profiles)) if wanted is None else [wanted]:
-            if not (misfit := self.require_profile(index).misfit(shapes, values)):
+            if not (mismatch := self.require_profile(index).mismatch(shapes, values)):
                 return index
-            misfits.append(misfit)
-        raise RunError(f"The engine does not accept {misfits[0]}. Give other sizes, or build it for these.")
+            mismatches.append(mismatch)
+        raise RunError(f"The engine does not accept {mismatches[0]}. Give other sizes, or build it for these.")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ _CLUTTER = re.compile(r"\[\w+\.(cpp|h):[^\]]*\] |Error Code \d+: | In \w+ at /\S
 _NO_DRIVER = "CUDA driver version is insufficient"  # RTX says so in passing, though it needs no driver to build
 
 
-def gist(message: str) -> str:
+def one_line(message: str) -> str:
     """TensorRT's message on one line, without its codes and source locations."""
     lines = [line for line in message.splitlines() if _NO_DRIVER not in line] or message.splitlines()
     return _CLUTTER.sub("", " ".join(" ".join(lines).split()))[:400]
@@ -32,7 +32,7 @@ def recorder(trt: Any, echo: bool = False) -> Any:
             if severity in (trt.ILogger.ERROR, trt.ILogger.INTERNAL_ERROR):
                 self.errors.append(message)
             elif severity == trt.ILogger.WARNING and _NO_DRIVER not in message:
-                self.warnings.append(f"TensorRT warns: {gist(message)}")
+                self.warnings.append(f"TensorRT warns: {one_line(message)}")
             self.layers += layer_lines(message)
             for line in message.split("\n") if echo else ():
                 notify(f"[TensorRT] {line}")
@@ -40,7 +40,7 @@ def recorder(trt: Any, echo: bool = False) -> Any:
         def cause(self) -> str:
             """The first error since the last time that this was asked. The later ones follow from it."""
             errors, self.errors = self.errors, []
-            return gist(min(errors, key=lambda error: _NO_DRIVER in error, default="it gave no reason"))
+            return one_line(min(errors, key=lambda error: _NO_DRIVER in error, default="it gave no reason"))
 
     return Recorder()
 

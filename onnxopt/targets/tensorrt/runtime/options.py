@@ -1,4 +1,4 @@
-"""What a build is asked for."""
+"""The input sizes that an engine accepts."""
 
 from __future__ import annotations
 
@@ -35,8 +35,8 @@ class Profile:
     shapes: Mapping[str, Span]
     values: Mapping[str, Span] = field(default_factory=dict)
 
-    def misfit(self, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[int]]) -> str | None:
-        """The first input that it does not accept, in words."""
+    def mismatch(self, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[int]]) -> str | None:
+        """A description of the first input that it does not accept, if there is one."""
         for what, given, spans in (("shape", shapes, self.shapes), ("elements", values, self.values)):
             for name, sizes in given.items():
                 if not (span := spans[name]).covers(sizes):

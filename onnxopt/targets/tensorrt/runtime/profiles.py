@@ -1,4 +1,4 @@
-"""The sizes that an engine is built for: from feeds, and from the ranges that the user gives."""
+"""The sizes that an engine is built for: from sample inputs, and from the ranges that the user gives."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def _span(seen: Sequence[tuple[int, ...]]) -> Span:
 
 
 def covering(feeds: Sequence[Feed]) -> Profile:
-    """The least profile that accepts every feed, tuned for the first."""
+    """The least profile that accepts every sample, tuned for the first."""
     shapes, values = {}, {}
     for name, first in feeds[0].items():
         if isinstance(first, np.ndarray | np.generic):
@@ -40,7 +40,7 @@ def covering(feeds: Sequence[Feed]) -> Profile:
 
 @dataclass(frozen=True)
 class Ranges:
-    """The least, typical and greatest of each symbol, and of each shape tensor's elements, as far as given."""
+    """The least, typical and greatest of each symbol, and of each shape tensor's elements, where the user gave them."""
 
     sizes: tuple[dict[str, int], ...] = ({}, {}, {})
     values: tuple[dict[str, tuple[int, ...]], ...] = field(default=({}, {}, {}))
@@ -114,12 +114,9 @@ def widened(profile: Profile, generator: InputGenerator, ranges: Ranges) -> Prof
                 tuple(end.get(str(dim), size) for dim, size in zip(spec.shape, shape, strict=True))
                 for end, shape in zip(ends, shapes[spec.name], strict=True)
             )
-        if (
-            spec.name in values
-            and isinstance(spec.count, Expr)
-            and all(names_in(spec.count) <= end.keys() for end in ends)
-        ):
-            values[spec.name] = Span._make((size_of(spec.count, end),) * len(values[spec.name].opt) for end in ends)
+        count = spec.count
+        if spec.name in values and isinstance(count, Expr) and all(names_in(count) <= end.keys() for end in ends):
+            values[spec.name] = Span._make((size_of(count, end),) * len(values[spec.name].opt) for end in ends)
         least, typical, greatest = (given.get(spec.name) for given in ranges.values)
         if typical := typical or greatest or least:
             values[spec.name] = Span(least or typical, typical, greatest or typical)

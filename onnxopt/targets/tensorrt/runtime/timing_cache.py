@@ -17,17 +17,17 @@ class TimingCache:
         self.timings = config.create_timing_cache(b"")
         if path:
             with locked(_lock_of(path)):
-                self._take_in(path)
+                self._merge_from(path)
 
     def save(self) -> None:
         """Add what other builds have written in the meantime, and replace the file."""
         if path := self._path:
             with locked(_lock_of(path)):
-                if self._take_in(path):
+                if self._merge_from(path):
                     with atomic_write(path) as stream:
                         stream.write(self.timings.serialize())
 
-    def _take_in(self, path: Path) -> bool:
+    def _merge_from(self, path: Path) -> bool:
         try:
             content = path.read_bytes() if path.exists() else b""
         except OSError as error:

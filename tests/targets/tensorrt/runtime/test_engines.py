@@ -124,7 +124,7 @@ def test_the_options_reach_tensorrt():
 def test_the_calls_for_edition_10_exist_in_the_bindings(tmp_path):
     options = EngineOptions(timing_cache=tmp_path / "timings")
     variants = builder.Variant(89, detailed=True), builder.Variant(89, detailed=False)
-    order = builder.Order(
+    order = builder.BuildRequest(
         stand_ins.AsEdition10("tensorrt_rtx", "10.0"), saved(tmp_path, DENSE), PROFILE, options, *variants
     )
     with Child("the test") as child:
