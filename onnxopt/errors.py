@@ -8,7 +8,7 @@ class OnnxoptError(Exception):
 
 
 class InputError(OnnxoptError):
-    """A model, a feed, an option or a path is not usable."""
+    """A model, a sample, an option or a path is not usable."""
 
     exit_status = 2
 

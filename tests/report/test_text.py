@@ -11,7 +11,7 @@ from onnxopt.report import html, markdown, terminal
 from onnxopt.report.blocks import Chapter, Item, Message, Report, Section, Table
 from onnxopt.report.json import dumps
 from onnxopt.report.text import byte_size, plain
-from tests.examples import printed
+from tests.examples import cli, printed, write
 
 
 def test_names_stay_plain_text_and_columns_line_up():
@@ -41,6 +41,13 @@ def test_no_writer_takes_text_for_markup(text):
     tokens += [child for token in tokens for child in token.children or ()]
     assert {token.content.strip() for token in tokens if token.type == "text"} <= {"", "onnxopt check:"}
     assert plain(text).replace("|", r"\x7c") in [token.content for token in tokens if token.type == "code_inline"]
+
+
+def test_verbose_adds_the_sections_of_the_html_page(tmp_path):
+    model = write(tmp_path / "m.onnx")
+    brief, verbose = (cli("optimize", model, "--no-verify", *flags).stdout for flags in ([], ["-v"]))
+    assert "Nodes" in brief and "Nodes" in verbose
+    assert "Operator" in verbose and "Operator" not in brief
 
 
 def test_byte_sizes():
