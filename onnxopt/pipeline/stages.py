@@ -16,6 +16,7 @@ from onnxopt.pipeline.catalog import passes_of
 from onnxopt.pipeline.plan import Plan
 
 COST_GUARDED = (Phase.ROLL_UP, Phase.FOLD, Phase.LAYOUT, Phase.MERGE, Phase.SPECIALIZE)
+OPTIMIZING = (Phase.CLEANUP, Phase.RECOGNIZE, Phase.RETYPE, *COST_GUARDED)
 
 
 class _Run:
@@ -114,6 +115,15 @@ class Settle:
 
 
 @dataclass(frozen=True)
+class Requantize:
+    """Bring quantized products into the target's form. That changes the costs near them, so all passes run again."""
+
+    def __call__(self, run: _Run) -> None:
+        if run.apply("Requantizing for the target", run.passes([Phase.REQUANTIZE])):
+            Settle(OPTIMIZING)(run)
+
+
+@dataclass(frozen=True)
 class Appeal:
     """Let the plan's referee, if it has one, keep rewrites that the estimate has narrowly refused."""
 
@@ -156,11 +166,11 @@ STAGES: tuple[Stage, ...] = (
     Force((Phase.FOLD, Phase.LAYOUT)),
     Apply("Choosing types", (Phase.RETYPE,)),
     Apply("Specializing", (Phase.MERGE, Phase.SPECIALIZE)),
-    Settle((Phase.CLEANUP, Phase.RECOGNIZE, Phase.RETYPE, *COST_GUARDED)),
+    Settle(OPTIMIZING),
+    Requantize(),
     Force((Phase.MERGE, Phase.SPECIALIZE)),
     Appeal(DOUBTFUL),
     Apply("Spelling for the target", (Phase.LOWER,), mandatory=True),
-    Apply("Requantizing for the target", (Phase.REQUANTIZE,)),
     Apply("Legalizing what is left", (Phase.DEQUANTIZE, Phase.LEGALIZE)),
     Emulate(),
     Finish((Phase.CLEANUP, Phase.FINISH)),

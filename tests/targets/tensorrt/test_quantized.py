@@ -134,6 +134,13 @@ def test_a_symmetric_model_only_loses_its_integer_bias():
     check(IN_EIGHT_BITS["symmetric"], "QuantizeLinear DequantizeLinear DequantizeLinear Conv", target="tensorrt")
 
 
+def test_a_second_run_finds_nothing_around_a_requantized_product():
+    original = dense("y = Gemm<transB=1>(a, w)", ("uint8", (5, 8), 120), ("int8", 0), shape="N,8")
+    result = check(original, target="tensorrt")
+    assert products_in_int8(result) == 1
+    assert ops(optimized(result, target="tensorrt")) == ops(result)
+
+
 def test_ties_round_as_before_with_an_odd_zero_point():
     original = dense(("float k = {128}", "y = MatMul(a, w)"), ("int8", (8, 5), 0))
     halves = parse("g () => () { u = Mul(x, k) r = Round(u) ties = Div(r, k) }").graph.node
