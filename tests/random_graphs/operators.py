@@ -1,6 +1,7 @@
 """Steps that apply one operator, with random parameters, to a value."""
 
 import math
+import string
 
 import numpy as np
 from onnx import helper
@@ -370,7 +371,7 @@ def gemm(d, x):
 
 def einsum(d, x):
     require(x.rank and x.dtype != np.float16)
-    own = list("abcdef"[: x.rank])
+    own = list(string.ascii_lowercase[: x.rank])
     sizes = dict(zip(own, x.shape, strict=True)) | {letter: d.dim() for letter in "xy"}
     if d.chance(0.15):
         return d.op("Einsum", x, equation=f"{''.join(own)}->{''.join(d.sample(own, x.rank - d.chance(0.3)))}")
