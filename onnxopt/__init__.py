@@ -8,13 +8,13 @@ from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 TYPE_CHECKING = False  # importing `typing` takes a while, and the command line cannot handle Ctrl-C yet
 
 if TYPE_CHECKING:
-    from onnxopt.commands.bench import BenchResult as BenchResult
-    from onnxopt.commands.bench import bench as bench
+    from onnxopt.commands.bench.results import BenchResult as BenchResult
+    from onnxopt.commands.bench.run import bench as bench
     from onnxopt.commands.build import build as build
     from onnxopt.commands.check.results import CheckResult as CheckResult
     from onnxopt.commands.check.run import check as check
-    from onnxopt.commands.compare import CompareResult as CompareResult
-    from onnxopt.commands.compare import compare as compare
+    from onnxopt.commands.compare.run import CompareResult as CompareResult
+    from onnxopt.commands.compare.run import compare as compare
     from onnxopt.commands.doctor import DoctorResult as DoctorResult
     from onnxopt.commands.doctor import doctor as doctor
     from onnxopt.commands.inspect import InspectResult as InspectResult
@@ -32,10 +32,10 @@ _EXPORTS = {
     "onnxopt.ops.custom": ("shape_function", "TensorType"),
     "onnxopt.commands.check.run": ("check", "CheckResult"),
     "onnxopt.runtime.settings": ("EngineOptions",),
-    "onnxopt.commands.bench": ("bench", "BenchResult"),
+    "onnxopt.commands.bench.run": ("bench", "BenchResult"),
     "onnxopt.commands.build": ("build",),
     "onnxopt.targets.tensorrt.build": ("BuildResult",),
-    "onnxopt.commands.compare": ("compare", "CompareResult"),
+    "onnxopt.commands.compare.run": ("compare", "CompareResult"),
     "onnxopt.commands.doctor": ("doctor", "DoctorResult"),
     "onnxopt.commands.inspect": ("inspect", "InspectResult"),
     "onnxopt.commands.optimize": ("optimize", "OptimizeResult"),

@@ -27,6 +27,11 @@ class SizeRange(NamedTuple):
     greatest: int
 
 
+def axis_label(input_name: str, axis: int) -> str:
+    """INPUT[AXIS], which no other axis is called."""
+    return f"{input_name}[{axis}]"
+
+
 def parse_numbers(text: str, separators: str) -> tuple[int, ...] | None:
     """Whole numbers between any of these characters, or None."""
     parts = re.split(f"[{re.escape(separators)}]", text)

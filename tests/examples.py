@@ -1,6 +1,8 @@
 """Small models and a command-line runner for the tests of runtimes, workflows and commands."""
 
+import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -9,9 +11,13 @@ from click.testing import CliRunner
 from onnx import numpy_helper
 
 from onnxopt.cli import main
+from onnxopt.data.files import load_samples
+from onnxopt.options import InputOptions
 from onnxopt.report import terminal
 from onnxopt.report.blocks import Report
 from onnxopt.runtime.ort import OrtRunner
+from onnxopt.runtime.recording import Coverage, record
+from onnxopt.session import Session
 
 MODELS = Path(__file__).parent.parent / "models"
 AFFINE = "g (float[n, 3] x) => (float[n, 3] y) <float[3] w = {1, 2, 3}> { t = Mul (x, w) y = Add (t, w) }"
@@ -51,3 +57,16 @@ def printed(report):
 
 def cli(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+def load_feeds(inputs, specs, warnings):
+    with tempfile.TemporaryDirectory() as folder:
+        return list(load_samples(inputs, specs, warnings, Path(folder)))
+
+
+def reference_of(path, inputs=None):
+    """The cases that the model would be verified on, held in memory, and its random outputs."""
+    with Session(path, InputOptions(inputs=inputs)) as session:
+        reference = record(path, session.generator({}), Coverage(other_sizes=True, switches=True), session.new_folder())
+        cases = [SimpleNamespace(feed=case.feed, outputs=case.outputs, sizes=case.sizes) for case in reference.cases]
+    return SimpleNamespace(cases=cases, random=reference.random)

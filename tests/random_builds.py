@@ -10,7 +10,6 @@ from pathlib import Path
 import onnx
 
 from onnxopt.errors import InputError
-from onnxopt.optimizer.verification.engines import wrong_shapes
 from onnxopt.runtime.isolation import Child
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import EngineOptions
@@ -18,6 +17,7 @@ from onnxopt.targets.tensorrt.runtime import builder
 from onnxopt.targets.tensorrt.runtime.edition import find_edition
 from onnxopt.targets.tensorrt.runtime.engines import DEFAULT_CAPABILITY
 from onnxopt.targets.tensorrt.runtime.profiles import covering
+from onnxopt.targets.tensorrt.verification import wrong_shapes
 from tests.random_graphs.cases import generate
 from tests.random_graphs.sandbox import Sandbox, run_original
 from tests.random_graphs.shrink import shrunk

@@ -12,9 +12,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Sequence
 
+from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import Model, Node, NotConstant, UnknownRank, Value
-from onnxopt.graph.output_facts import OutputFacts
 from onnxopt.layout.labels import Blocked
+from onnxopt.layout.output_facts import OutputFacts
 from onnxopt.layout.spans import locate
 from onnxopt.ops import Family, Linearity, axis_of, operator, permutation
 from onnxopt.symbolic import product
@@ -146,3 +147,21 @@ def _reshaped_axis(source: Value, result: Value, axis: int) -> int:
     """Where the channel axis is after a reshape. If it is split into several axes, this is the last of them."""
     stride = product(source.shape[source.rank + axis + 1 :])
     return locate(result.shape, source.shape[axis], stride).axes[-1] - result.rank
+
+
+def empty_outputs(model: Model) -> set[str]:
+    """Those that are empty whatever the inputs are, in the whole model or in one of its branches.
+
+    A merged decoder gives such placeholders for the part of its cache that a step leaves alone.
+    """
+    Shapes(model)
+    outputs = zip(model.graph.output_infos, model.graph.outputs, strict=True)
+    return {info.name for info, value in outputs if _is_empty(value)}
+
+
+def _is_empty(value: Value) -> bool:
+    while identity := value.made_by("Identity"):
+        value = identity.inputs[0]
+    if branching := value.made_by("If"):
+        return any(_is_empty(branch.outputs[branching.outputs.index(value)]) for branch in branching.subgraphs)
+    return 0 in (value.type.shape or ())

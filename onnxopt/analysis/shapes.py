@@ -12,9 +12,10 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from onnxopt.analysis.control import CONTROL_FLOW, taken_branch
 from onnxopt.analysis.equalities import proven_sizes
 from onnxopt.analysis.inference import MALFORMED, infer, is_invalid
+from onnxopt.arguments import axis_label
 from onnxopt.errors import InputError
 from onnxopt.graph import Builder, Graph, Journal, Model, Node, NotConstant, Type, UnknownRank, Value
-from onnxopt.graph.dimensions import axis_label, dimension_names, distinct_symbols
+from onnxopt.graph.dimensions import dimension_names, distinct_symbols
 from onnxopt.graph.functions import Functions
 from onnxopt.ops import Family, operator
 from onnxopt.ops.custom import custom_types

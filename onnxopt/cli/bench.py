@@ -55,7 +55,7 @@ def bench(console: Console, models: tuple[Path, ...], report: Path | None, **arg
 
     A model may also be the folder of a partition, or a saved TensorRT engine.
     """
-    from onnxopt.commands.bench import bench
+    from onnxopt.commands.bench.run import bench
     from onnxopt.commands.check.benchmark import bench_configured
     from onnxopt.report.bench import report as bench_report
 

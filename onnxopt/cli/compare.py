@@ -24,7 +24,7 @@ def compare(console: Console, first: Path, second: Path, **settings: Any) -> int
     Both run on the same inputs in ONNX Runtime. Values are paired by their content, so B may have renamed, fused or
     re-laid-out what A computes. With --bound or --kind, B may be lossy within those bounds. Exits 1 on a difference.
     """
-    from onnxopt.commands import compare as workflow
+    from onnxopt.commands.compare import run as workflow
     from onnxopt.report.compare import report
 
     result = workflow.compare(first, second, progress=console.progress, **settings)

@@ -14,7 +14,7 @@ from onnxopt.cli.options import PATH, Decorator
 from onnxopt.errors import OnnxoptError
 
 if TYPE_CHECKING:
-    from onnxopt.commands.bench import BenchResult
+    from onnxopt.commands.bench.results import BenchResult
     from onnxopt.optimizer.results import OptimizeResult
     from onnxopt.report.blocks import Report
 
@@ -69,7 +69,7 @@ def write_optimize(
 
 def _bench(result: OptimizeResult, arguments: Mapping[str, Any], progress: Callable[[str], None]) -> BenchResult | None:
     """None unless both files are still there and take the same inputs."""
-    from onnxopt.commands.bench import bench
+    from onnxopt.commands.bench.run import bench
     from onnxopt.data.files import read_feeds
     from onnxopt.data.interface import input_specs
     from onnxopt.graph import load

@@ -11,12 +11,14 @@ from onnxopt import data as feeds
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.commands.diagnosis import diagnose
 from onnxopt.data.generator import InputGenerator
+from onnxopt.data.ranges import read_ranges
 from onnxopt.errors import InputError
 from onnxopt.graph import load, save
 from onnxopt.options import InputOptions, Inputs, StrPath
 from onnxopt.precision.half import conversion as half
 from onnxopt.precision.request import Request
 from onnxopt.runtime.isolation import Progress
+from onnxopt.runtime.recording import Coverage
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
@@ -25,16 +27,16 @@ from onnxopt.targets.tensorrt.build import BuildResult, build_file, ranges_of, r
 from onnxopt.targets.tensorrt.limits import find_blockers
 from onnxopt.targets.tensorrt.runtime.edition import Edition, find_edition
 from onnxopt.targets.tensorrt.runtime.options import Profile
-from onnxopt.targets.tensorrt.runtime.profiles import conflict_in, covering, read_ranges, widened
+from onnxopt.targets.tensorrt.runtime.profiles import conflict_in, covering, widened
 
 
 def _example_feeds(session: Session, generator: InputGenerator) -> list[Feed]:
     """The given samples, and one at the given sizes. Open sizes are solved for, and confirmed by a run."""
     if generator.given:
-        return generator.with_corners([generator.first_feed(), *generator.given])
+        return generator.with_corners([generator.first_feed(), *generator.given.representatives(1)])
     if generator.sizes.keys() | generator.space.definitions.keys() != generator.space.roles.keys():
         with contextlib.suppress(RunError):  # the model may have TensorRT's plugins in it
-            return [session.record(session.file, replace(generator, vary=False)).cases[0].feed]
+            return [session.record(session.file, generator, Coverage(repeats_all=False)).cases[0].feed]
     return [generator.first_feed()]
 
 
@@ -94,7 +96,8 @@ def _build(
     conflict = next(filter(None, (conflict_in(profile, generator) for profile in profiles)), "")
     if request:
         model, path = session.take_model(), session.new_folder() / "converted.onnx"
-        conversion = half.convert(model, request, generator, session)
+        conversion, remarks = half.convert(model, request, generator, session)
+        warnings += remarks
         save(model, path)
     else:
         conversion, path = None, session.file

@@ -14,16 +14,16 @@ from typing import Literal
 
 import onnx
 
-from onnxopt.commands.backends import ORT_CPU, ORT_CUDA, TENSORRT, Backend
-from onnxopt.commands.bench import bench
+from onnxopt.commands.bench.run import bench
 from onnxopt.errors import BackendUnavailableError, OnnxoptError
 from onnxopt.runtime import ort
+from onnxopt.runtime.backend import Backend
 from onnxopt.runtime.environment import installed_version
 from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.isolation import Progress
-from onnxopt.runtime.recording import ort_child
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import EngineOptions
+from onnxopt.targets import backend_named
 from onnxopt.targets.tensorrt.runtime import edition as editions
 
 _RUNTIMES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-openvino", "onnxruntime-qnn")
@@ -76,14 +76,18 @@ def doctor(*, device: int = 0, progress: Progress | None = None) -> DoctorResult
     ]
     remedies = {finding.name: finding.remedy for finding in components}
     for_gpu = ["cuda-bindings", "Driver"]
-    needs = {ORT_CPU: ["ONNX Runtime"], ORT_CUDA: [*for_gpu, "ONNX Runtime", "cuDNN"], TENSORRT: [*for_gpu, "TensorRT"]}
+    needs = {
+        "ort-cpu": ["ONNX Runtime"],
+        "ort-cuda": [*for_gpu, "ONNX Runtime", "cuDNN"],
+        "tensorrt": [*for_gpu, "TensorRT"],
+    }
     backends = []
-    for backend, names in needs.items():
+    for name, names in needs.items():
         if progress:
-            progress(f"Trying {backend.name}")
-        last_resort = stack.install_ort() if backend is ORT_CUDA else None
-        remedy = next((remedies[name] for name in names if remedies.get(name)), last_resort)
-        backends.append(_try_backend(backend, device, remedy))
+            progress(f"Trying {name}")
+        last_resort = stack.install_ort() if name == "ort-cuda" else None
+        remedy = next((remedies[needed] for needed in names if remedies.get(needed)), last_resort)
+        backends.append(_try_backend(backend_named(name), device, remedy))
     return DoctorResult(components, backends)
 
 
@@ -141,7 +145,7 @@ class _Stack:
             yield Finding("ONNX Runtime", "broken", f"{listed} overwrite each other's files.", reinstall)
             return
         try:
-            with ort_child() as child:
+            with backend_named("ort-cpu").child() as child:
                 version, cuda = child.call(ort.build_versions)
         except RunError as error:
             yield Finding("ONNX Runtime", "broken", f"It does not load: {error}", reinstall)
@@ -177,7 +181,7 @@ class _Stack:
                 )
         try:
             edition = editions.find_edition(device)
-            with ort_child() as child:
+            with backend_named("ort-cpu").child() as child:
                 child.call(_load, edition)
         except (BackendUnavailableError, RunError) as error:
             return Finding("TensorRT", "broken", str(error), reinstall)

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ParamSpec, Protocol
 
-from onnxopt.optimizer.job import Job
 from onnxopt.optimizer.results import OptimizeResult
+from onnxopt.optimizer.run import run
 from onnxopt.options import Options, StrPath
 from onnxopt.session import Session
 from onnxopt.session.interface import Changes
@@ -34,7 +34,7 @@ def _taking(make_options: Callable[P, Options]) -> _Optimize[P]:
         """
         options = make_options(*args, **kwargs)
         with Session(model, options, Changes.of(options), options.progress) as session:
-            return Job(session, options).run(None if output is None else Path(output))
+            return run(session, options, None if output is None else Path(output))
 
     signature = inspect.signature(optimize)
     model, output, *_ = signature.parameters.values()

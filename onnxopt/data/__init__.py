@@ -51,25 +51,6 @@ class InputSpec:
     """The declared word for each symbol that is a label: "None" or the like, or a name whose axes differ in size."""
 
 
-class Sample(dict[str, Any]):
-    """A feed of the user's."""
-
-    origin = ""
-    """Its file, or its place among the given ones."""
-
-    @staticmethod
-    def of(feed: Feed, origin: str) -> Sample:
-        sample = Sample(feed)
-        sample.origin = origin
-        return sample
-
-
-def left_out(feed: Feed, cause: object) -> str:
-    """The warning for a sample that the original model refuses."""
-    subject = f"the sample {feed.origin}" if isinstance(feed, Sample) else "a sample"
-    return f"Left out {subject}, which the original refuses: {str(cause).rstrip('.')}."
-
-
 def symbols_of(specs: Sequence[InputSpec]) -> list[str]:
     return list(dict.fromkeys(dim for spec in specs for dim in spec.shape or () if isinstance(dim, str)))
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from onnxopt.arguments import axis_label
 from onnxopt.data import InputSpec, fits
-from onnxopt.graph.dimensions import axis_label
 
 
 def _dynamic_axes(spec: InputSpec) -> Iterator[tuple[int, str]]:

@@ -17,7 +17,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxopt.data import InputSpec, Sample, check_shapes, left_out
+from onnxopt.data import InputSpec, check_shapes
+from onnxopt.data.dataset import Dataset, Sample, left_out
 from onnxopt.data.fitting import by_input_name, in_model_types
 from onnxopt.errors import InputError
 from onnxopt.options import Inputs, StrPath
@@ -27,9 +28,10 @@ _FORMATS = "an .npz file, a test_data_set_N folder or Polygraphy's JSON, or a fo
 _IN_FOLDERS = (r"test_data_set_\d+", r".*\.np[yz]", r".*\.json")  # the first that a folder has
 
 
-def load_feeds(inputs: Inputs, specs: Sequence[InputSpec], warnings: list[str]) -> list[dict[str, Any]]:
-    """Every feed in these files, folders and mappings, fitted to the model's inputs."""
-    return list(fitting(read_feeds(inputs, specs), lambda feed: checked_feed(specs, feed, warnings), warnings))
+def load_samples(inputs: Inputs, specs: Sequence[InputSpec], warnings: list[str], folder: Path) -> Dataset:
+    """Every sample in these files, folders and mappings, fitted to the model's inputs."""
+    fitted = fitting(read_feeds(inputs, specs), lambda feed: checked_feed(specs, feed, warnings), warnings)
+    return Dataset.write(fitted, folder)
 
 
 def fitting(samples: Iterable[Sample], fit: Callable[[Feed], Feed], warnings: list[str]) -> Iterator[Sample]:
@@ -39,9 +41,9 @@ def fitting(samples: Iterable[Sample], fit: Callable[[Feed], Feed], warnings: li
     for sample in samples:
         fitted = None
         try:
-            fitted, any_fits = Sample.of(fit(sample), sample.origin), True
+            fitted, any_fits = Sample(fit(sample), sample.origin), True
         except InputError as error:
-            misfits.append((left_out(sample, error), error))
+            misfits.append((left_out(sample.origin, error), error))
         if any_fits:
             warnings += (warning for warning, _ in misfits)
             misfits.clear()
@@ -69,11 +71,11 @@ def read_feeds(inputs: Inputs, specs: Sequence[InputSpec]) -> Iterator[Sample]:
             yield tensors
             tensors = Sample()
         if is_tensor:
-            tensors = Sample.of({**tensors, **found[0]}, tensors.origin or origin)
+            tensors = Sample({**tensors, **found[0]}, tensors.origin or origin)
         elif len(found) == 1:
-            yield Sample.of(found[0], origin)
+            yield Sample(found[0], origin)
         else:
-            yield from (Sample.of(feed, f"number {place} in {origin}") for place, feed in enumerate(found, 1))
+            yield from (Sample(feed, f"number {place} in {origin}") for place, feed in enumerate(found, 1))
     if tensors:
         yield tensors
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ import numpy as np
 
 from onnxopt.data import InputSpec, sizes_of, symbols_of
 from onnxopt.data.axes import symbols_by_label, untied
+from onnxopt.data.dataset import Dataset
 from onnxopt.data.generation import generate
 from onnxopt.errors import InputError
 from onnxopt.runtime.runner import Feed
@@ -20,7 +22,6 @@ from onnxopt.sizing.constraints import names_in
 from onnxopt.sizing.untying import untied_sizes
 from onnxopt.symbolic import Dim
 
-HANG_SECONDS = 600.0
 _VERBS = {Relation.EQUAL: "equal", Relation.BROADCASTS: "equal or broadcast with", Relation.AT_MOST: "be at most"}
 
 
@@ -40,15 +41,12 @@ class InputGenerator:
 
     specs: Sequence[InputSpec]
     space: SizeSpace
-    given: Sequence[Feed] = ()
+    given: Dataset = field(default_factory=Dataset)
     sizes: Sizes = field(default_factory=dict)
-    vary: bool = True
-    """Whether to add a feed of another size, where all others have one size and the model is dynamic, and
-    feeds for the other settings of its switches."""
     custom_op_libs: Sequence[Path] = ()
     keeps_sizes: bool = False
-    """Whether only the switches are to vary."""
-    patience: float = HANG_SECONDS
+    """Whether further samples may differ from the first only in their switches."""
+    time_limit: float = math.inf
     """The seconds that a run on generated inputs may take."""
     memory: int | None = None
     """The bytes that ONNX Runtime may take, where no size is the user's."""

@@ -14,6 +14,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from onnxopt.arguments import axis_label
 from onnxopt.graph.core import Graph
 from onnxopt.symbolic import Atom, Dim, Shape, substitute, symbol
 from onnxopt.symbolic.polynomial import from_atom
@@ -28,11 +29,6 @@ def is_placeholder(name: str | bytes) -> bool:
     Protobuf gives bytes for a name that is not UTF-8, which nobody could type.
     """
     return isinstance(name, bytes) or _PLACEHOLDER.fullmatch(name) is not None
-
-
-def axis_label(input_name: str, axis: int) -> str:
-    """INPUT[AXIS], which no other axis is called."""
-    return f"{input_name}[{axis}]"
 
 
 def dimension_name(input_name: str, axis: int, declared: str | bytes) -> str:

@@ -11,12 +11,11 @@ Then the steps of the bisection are whole passes, and a whole pass is left out.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from onnxopt.errors import OnnxoptError
-from onnxopt.optimizer.verification import PassError
 from onnxopt.passes.engine import Outcome, RewriteKey, RewriteStep
 
 T = TypeVar("T")
@@ -47,6 +46,14 @@ class Selection:
     """A run with limited fuel is traced, so that its last rewrite can be named."""
 
 
+class PassError(OnnxoptError):
+    """The passes failed, or gave a wrong result. `suspects` are those that changed anything, where that is known."""
+
+    def __init__(self, message: str, suspects: Sequence[str] | None = None) -> None:
+        super().__init__(message)
+        self.suspects = suspects
+
+
 class WrongResultError(PassError):
     """The passes ran to their end, and verification rejects what they made."""
 
@@ -55,29 +62,30 @@ class WrongResultError(PassError):
         self.outcome = outcome
 
 
-Trial = Callable[[Selection], object]
+Attempt = Callable[[Selection], object]
 
 
 def without_faults(
-    selection: Selection, attempt: Callable[[Selection], T], trial: Trial, most_bans: int
+    selection: Selection, fault: PassError, attempt: Callable[[Selection], T], most_bans: int
 ) -> tuple[T, list[DroppedPass]]:
     """The result of `attempt` with as much of the selection as gives a right one, and what was left out.
 
-    Both functions raise PassError, and `trial` has no other effect.
+    `fault` is what `attempt` has raised for the whole selection.
     """
     whole_passes: list[DroppedPass] = []
     while True:
+        may_ban = len(selection.banned) < most_bans
+        if may_ban and (ban := _rewrite_at_fault(selection, fault, attempt)):
+            selection = replace(selection, banned={**selection.banned, **ban})
+        else:
+            name = _pass_at_fault(selection, fault, attempt)
+            whole_passes.append(DroppedPass(name, str(fault)))
+            # The bans are lifted: they may have hit sound rewrites that had this pass as a follow-up.
+            selection = Selection(tuple(other for other in selection.passes if other != name))
         try:
             return attempt(selection), [*whole_passes, *selection.banned.values()]
-        except PassError as fault:
-            may_ban = len(selection.banned) < most_bans
-            if may_ban and (ban := _rewrite_at_fault(selection, fault, trial)):
-                selection = replace(selection, banned={**selection.banned, **ban})
-            else:
-                name = _pass_at_fault(selection, fault, trial)
-                whole_passes.append(DroppedPass(name, str(fault)))
-                # The bans are lifted: they may have hit sound rewrites that had this pass as a follow-up.
-                selection = Selection(tuple(other for other in selection.passes if other != name))
+        except PassError as next_fault:
+            fault = next_fault
 
 
 def warning(dropped: DroppedPass) -> str:
@@ -91,7 +99,7 @@ def warning(dropped: DroppedPass) -> str:
     )
 
 
-def _rewrite_at_fault(selection: Selection, fault: PassError, trial: Trial) -> dict[RewriteKey, DroppedPass] | None:
+def _rewrite_at_fault(selection: Selection, fault: PassError, attempt: Attempt) -> dict[RewriteKey, DroppedPass] | None:
     """The ban that the fault calls for, or None if no one rewrite can be blamed."""
     if not isinstance(fault, WrongResultError) or not fault.outcome.committed:
         return None
@@ -99,7 +107,7 @@ def _rewrite_at_fault(selection: Selection, fault: PassError, trial: Trial) -> d
 
     def fails(fuel: int) -> bool:
         nonlocal shortest
-        found = _fault_of(trial, replace(selection, fuel=fuel))
+        found = _fault_of(attempt, replace(selection, fuel=fuel))
         shortest = found or shortest  # a bisection tries only less after a failure
         return found is not None
 
@@ -118,11 +126,11 @@ def _last_root(outcome: Outcome, key: RewriteKey) -> str | None:
     return None
 
 
-def _pass_at_fault(selection: Selection, fault: PassError, trial: Trial) -> str:
+def _pass_at_fault(selection: Selection, fault: PassError, attempt: Attempt) -> str:
     suspects = tuple(name for name in selection.passes if fault.suspects is None or name in fault.suspects)
 
     def fails(count: int) -> bool:
-        return _fault_of(trial, replace(selection, passes=suspects[:count])) is not None
+        return _fault_of(attempt, replace(selection, passes=suspects[:count])) is not None
 
     count = _least_that_fails(len(suspects), fails)
     if not count:
@@ -135,9 +143,9 @@ def _least_that_fails(limit: int, fails: Callable[[int], bool]) -> int:
     return bisect.bisect_left(range(limit), True, key=fails)
 
 
-def _fault_of(trial: Trial, selection: Selection) -> PassError | None:
+def _fault_of(attempt: Attempt, selection: Selection) -> PassError | None:
     try:
-        trial(selection)
+        attempt(selection)
     except PassError as fault:
         return fault
     return None

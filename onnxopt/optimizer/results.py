@@ -3,21 +3,98 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from onnxopt.analysis.summary import Summary
-from onnxopt.optimizer.measuring.results import Gain
+from onnxopt.graph import Model
 from onnxopt.optimizer.recovery import DroppedPass
-from onnxopt.optimizer.tuning.search import Tuning
 from onnxopt.optimizer.verification import Verification
-from onnxopt.precision.half.conversion import Conversion
-from onnxopt.precision.quantization.results import Quantization
+from onnxopt.pipeline import Outcome, Plan
+from onnxopt.symbolic import is_resolved
 
 if TYPE_CHECKING:
     from onnxopt.optimizer.explanation import Explanation
+    from onnxopt.precision.half.conversion import Conversion
+    from onnxopt.precision.quantization.results import Quantization
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gain:
+    """The result against the input. A figure that the target does not have is None."""
+
+    measured: bool = False
+    """Otherwise the figures are the cost model's estimates."""
+    why_not_measured: str = ""
+    """For a target that measures."""
+    speedup: float | None = None
+    """In ONNX Runtime on one core."""
+    before_ms: float | None = None
+    after_ms: float | None = None
+    kernels_before: int | None = None
+    kernels_after: int | None = None
+    fused_attention_before: int | None = None
+    fused_attention_after: int | None = None
+    machine: str = ""
+    """The processor, or TensorRT's edition, that it was measured with."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    withheld: tuple[str, ...] = ()
+    """The passes that were left out, because the result measured worse with them."""
+    remembered: bool = False
+    """Whether all this is from an earlier run."""
+    time_shares: Mapping[str, float] = field(default_factory=dict)
+    """The operators that take most of the time in the runtime's profile, where no gain could be measured."""
+
+
+def estimated_ns(model: Model, outcome: Outcome) -> float | None:
+    """The cost model's time for the whole model. None where that rests on sizes that only a run can tell."""
+    shapes = (value.type.shape for node in model.graph.walk() for value in node.outputs if value.uses)
+    if all(shape is not None and all(map(is_resolved, shape)) for shape in shapes):
+        return outcome.cpu_ns.total()
+    return None
+
+
+def estimated_gain(model: Model, outcome: Outcome, plan: Plan, why_not_measured: str = "") -> Gain:
+    """It is known only for fp32, and leaves out what clean-up saves, most of which the runtime would do itself."""
+    after = estimated_ns(model, outcome) if plan.precision == "fp32" else None
+    saved = sum(gain.cpu_ns for gain in outcome.gains.values())
+    return Gain(why_not_measured=why_not_measured, speedup=(after + saved) / after if after else None)
+
+
+Verdict: TypeAlias = Literal["better", "same", "worse"]
+
+
+@dataclass(frozen=True)
+class Change:
+    """One model measured against another. A figure that was not measured is None."""
+
+    verdict: Verdict
+    speedup: float | None = None
+    kernels: int | None = None
+    """How many TensorRT kernels it saves."""
+    activation_bytes: int | None = None
+    """How much of TensorRT's traffic it saves."""
+
+
+@dataclass(frozen=True)
+class TuningTrial:
+    family: str
+    choice: Literal["skip", "force"]
+    change: Change
+    """Against the best model so far. It is kept if it is better."""
+
+
+@dataclass(frozen=True)
+class Tuning:
+    untuned: Change
+    """The cost model's own choices, against the input."""
+    trials: tuple[TuningTrial, ...]
+    """The alternatives that give another model."""
+    stopped: Literal["budget", "interrupt"] | None
+    reverted: bool
+    """The best candidate measured worse than the input, so it gave up passes until it did not."""
 
 
 @dataclass(frozen=True)

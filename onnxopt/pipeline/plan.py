@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from onnxopt.analysis.cost.processors import PORTABLE, PROCESSORS, Processor, host_processor
+from onnxopt.analysis.cost.processors import PORTABLE, PROCESSORS, Processor
 from onnxopt.arguments import unknown_name
 from onnxopt.errors import InputError
 from onnxopt.options import DEFAULT_TARGET, QUANTIZED
 from onnxopt.passes.engine import RewriteKey
-from onnxopt.passes.engine.review import Referee
 from onnxopt.pipeline.catalog import PASSES
 from onnxopt.targets import TARGETS
 from onnxopt.targets.target import Target, target_named
@@ -30,7 +29,6 @@ class Plan:
     """The kind of CPU that the cost model describes."""
     rates: Processor | None = None
     """Rates that were measured on this machine, in place of the stored ones."""
-    referee: Referee | None = None
     precision: str = "fp32"
     """What the model will be converted to after the passes."""
     kept: frozenset[str] = frozenset()
@@ -48,8 +46,7 @@ class Plan:
     ) -> Plan:
         """From a user's options. The processor is by default the target's own choice."""
         plan = Plan(target, None if passes is None else tuple(passes), tuple(skip))
-        default = host_processor() if plan.destination.plans_for_host else PORTABLE
-        return replace(plan, processor=processor or default)
+        return replace(plan, processor=processor or plan.destination.default_processor())
 
     def __post_init__(self) -> None:
         _require_known("target", [self.target], TARGETS)

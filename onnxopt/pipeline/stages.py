@@ -9,7 +9,6 @@ from typing import Protocol
 from onnxopt.graph import Model
 from onnxopt.passes.cleanup.size_names import name_sizes
 from onnxopt.passes.engine import Engine, Outcome
-from onnxopt.passes.engine.review import DOUBTFUL
 from onnxopt.passes.recognition import LOWER
 from onnxopt.passes.rules import Evaluator, Pass, Phase, Rewriter
 from onnxopt.pipeline.catalog import passes_of
@@ -33,7 +32,6 @@ class _Run:
             trace=plan.trace,
             fuel=plan.fuel,
             banned=plan.banned,
-            referee=plan.referee,
         )
 
     def passes(self, phases: Sequence[Phase]) -> list[Pass]:
@@ -124,17 +122,6 @@ class Requantize:
 
 
 @dataclass(frozen=True)
-class Appeal:
-    """Let the plan's referee, if it has one, keep rewrites that the estimate has narrowly refused."""
-
-    phases: tuple[Phase, ...]
-
-    def __call__(self, run: _Run) -> None:
-        if run.plan.referee and run.plan.referee.hears_appeals:
-            run.engine.hear_appeals(run.passes(self.phases), run.passes([Phase.CLEANUP]))
-
-
-@dataclass(frozen=True)
 class Emulate:
     """Emulate what the target lacks. The new nodes come after the layouts were chosen, so those settle once more."""
 
@@ -169,7 +156,6 @@ STAGES: tuple[Stage, ...] = (
     Settle(OPTIMIZING),
     Requantize(),
     Force((Phase.MERGE, Phase.SPECIALIZE)),
-    Appeal(DOUBTFUL),
     Apply("Spelling for the target", (Phase.LOWER,), mandatory=True),
     Apply("Legalizing what is left", (Phase.DEQUANTIZE, Phase.LEGALIZE)),
     Emulate(),

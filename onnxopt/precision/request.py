@@ -11,7 +11,6 @@ from onnxopt.errors import InputError
 from onnxopt.graph import Model, label
 from onnxopt.options import PRECISIONS, QUANTIZED, Options
 from onnxopt.runtime.quality import Bounds, Quality, share_of
-from onnxopt.targets.target import Target
 
 _BOUNDS = {"fp16": Bounds(0.999, 0.99, 0.99), "bf16": Bounds(0.99, 0.95, 0.95)}
 
@@ -74,13 +73,12 @@ class Request:
             raise InputError(f"Run 'onnxopt optimize --precision {self.precision}' first, and give its result here.")
         return self
 
-    def around(self, target: Target) -> Request:
-        """What is asked of the nodes that are not quantized."""
-        if not self.is_quantized:
+    def at(self, precision: str) -> Request:
+        """The request itself, or what it asks of the nodes that are not quantized, and so have this precision."""
+        if precision == self.precision:
             return self
-        precision = target.quantizer().around
         return (
-            Request() if precision == "fp32" else Request(precision, self.max_error, False, self.keep, {}, self.kinds)
+            Request() if precision == "fp32" else Request(precision, self.max_error, keep=self.keep, kinds=self.kinds)
         )
 
     def kept_in(self, model: Model) -> frozenset[str]:

@@ -13,7 +13,7 @@ from onnxopt.report.text import milliseconds, plural, sizes
 from onnxopt.runtime.comparison import worst
 
 if TYPE_CHECKING:
-    from onnxopt.commands.bench import BenchResult, BenchRow
+    from onnxopt.commands.bench.results import BenchResult, BenchRow
     from onnxopt.runtime.timing import Speedup
 
 

@@ -10,7 +10,7 @@ from onnxopt.report.blocks import Block, Item, Report, Section
 from onnxopt.report.text import plural
 
 if TYPE_CHECKING:
-    from onnxopt.commands.compare import CompareResult
+    from onnxopt.commands.compare.run import CompareResult
     from onnxopt.commands.compare.search import Divergence, Place
 
 

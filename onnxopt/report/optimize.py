@@ -11,9 +11,7 @@ from onnxopt.report.text import byte_size, sizes
 
 if TYPE_CHECKING:
     from onnxopt.analysis.summary import Summary
-    from onnxopt.optimizer.measuring.results import Gain
-    from onnxopt.optimizer.results import OptimizeResult, PassReport
-    from onnxopt.optimizer.tuning.search import Change, Tuning
+    from onnxopt.optimizer.results import Change, Gain, OptimizeResult, PassReport, Tuning
 
 _MOST_OPERATORS = 15
 _LEAST_ESTIMATED_GAIN = 1.01
@@ -112,12 +110,10 @@ def _tuning(result: OptimizeResult, tuning: Tuning) -> Section:
     blocks: list[Block] = [Table(["Tuning", "Speedup", "Kernels saved", "Traffic saved", "Verdict"], rows)]
     if result.precision:
         blocks.append(f"Each model was measured in {result.precision.precision}, and so was the input.")
-    if result.quantization and not result.quantization.abandoned:
-        blocks.append("Each model was measured before quantizing.")
     if tuning.stopped:
         blocks.append(f"Stopped by the {tuning.stopped}, with the best so far.")
     if tuning.reverted:
-        blocks.append("Nothing measured as well as the input, so only the passes that keep the runtime right were run.")
+        blocks.append("The best candidate measured worse than the input, so it gave up passes until it did not.")
     return Section("Tuning", blocks)
 
 
@@ -134,7 +130,7 @@ def _trial(label: str, change: Change) -> list[Cell]:
 def _gain(gain: Gain) -> list[str]:
     sentences = _measured_gain(gain) if gain.measured else _estimated_gain(gain)
     if gain.withheld:
-        sentences.append(f"Left out, because it measured worse than the input with them: {', '.join(gain.withheld)}.")
+        sentences.append(f"Left out, because it measured worse with them: {', '.join(gain.withheld)}.")
     return sentences
 
 

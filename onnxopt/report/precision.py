@@ -9,8 +9,9 @@ from onnxopt.report.blocks import Block, Item, Section, Table
 from onnxopt.report.text import first_few, groups, plural
 
 if TYPE_CHECKING:
-    from onnxopt.precision.half.conversion import Conversion, Kept
+    from onnxopt.precision.half.conversion import Conversion
     from onnxopt.precision.quantization.results import Quantization
+    from onnxopt.precision.validation import Kept
     from onnxopt.runtime.quality import Quality
 
 MEASURES = {"Centred cosine": "cosine", "Agreement": "agreement", "Overlap": "overlap"}

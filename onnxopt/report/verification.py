@@ -10,7 +10,8 @@ from onnxopt.report.text import grouped, groups, plural, sizes
 from onnxopt.runtime.comparison import Difference, worst
 
 if TYPE_CHECKING:
-    from onnxopt.optimizer.verification import EngineCheck, Verification
+    from onnxopt.optimizer.verification import Verification
+    from onnxopt.runtime.backend import EngineCheck
     from onnxopt.targets.tensorrt.limits import Blocker
 
 _MOST_LISTED = 10

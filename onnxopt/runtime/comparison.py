@@ -49,6 +49,11 @@ class Tolerance:
     has_floor: bool = True
     """Without one, even a tiny output is judged at its own scale, as if none of it were rounding noise."""
 
+    @property
+    def is_given(self) -> bool:
+        """Whether the user has set it."""
+        return self.rtol is not None or self.atol is not None
+
 
 @dataclass(frozen=True)
 class Difference:

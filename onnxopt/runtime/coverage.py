@@ -40,7 +40,12 @@ def explore(
     """
     missed = set(range(len(conditions))).difference(*_taken(marked, generator, given))
     found: list[Feed] = []
-    bases = list(given[:1])
+    others: Sequence[Feed] = generator.given.spread(_TRIES_PER_ROUND) if missed else []
+    for feed, branches in zip(others, _taken(marked, generator, others), strict=True):
+        if branches & missed:  # one of the user's own samples is the best evidence
+            missed -= branches
+            found.append(feed)
+    bases = [given[0]]
     for _ in range(_ROUNDS):
         variations = (_variations(generator, base, conditions[branch]) for base in bases for branch in sorted(missed))
         candidates = list(itertools.islice(_distinct(variations), _TRIES_PER_ROUND))
@@ -64,7 +69,7 @@ def _taken(marked: Path, generator: InputGenerator, runs: Sequence[Feed]) -> lis
             for index, feed in enumerate(runs):
                 notify("Looking for inputs that take every branch")
                 with contextlib.suppress(RunError):
-                    runner.run_within(generator.patience, feed)
+                    runner.run_within(generator.time_limit, feed)
                     succeeded.append(index)
             events = runner.end_profile()
     taken: list[set[int]] = [set() for _ in runs]

@@ -18,6 +18,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import IO, Any, TypeVar
 
 from onnxopt.errors import OnnxoptError
@@ -30,6 +31,7 @@ _BOOTSTRAP = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); "  # Ctrl-C is the parent's to handle
     "import sys; sys.path[:] = sys.argv[1:]; from onnxopt.runtime.isolation import serve; serve()"
 )
+HANG_SECONDS = 600.0
 _LOG_TAIL_BYTES = 300
 _STEP_SECONDS = 0.25
 _BAR_WIDTH = 20
@@ -55,17 +57,33 @@ class Child:
     def __init__(self, what: str, *, timeout: float | None = None, environment: Mapping[str, str] = {}) -> None:
         self._what, self._timeout, self._environment = what, timeout, environment
         self._process: subprocess.Popen[bytes] | None = None
+        self._pending: Callable[[], object] | None = None
 
     def call(self, function: Callable[..., T], /, *args: Any, progress: Progress | None = None) -> T:
         return self.submit(function, *args, progress=progress)()
 
     def submit(self, function: Callable[..., T], /, *args: Any, progress: Progress | None = None) -> Callable[[], T]:
-        """Start a call, and return the function that waits for its result. Call that before submitting again."""
+        """Start a call, and return the function that waits for its result. An earlier call is finished first."""
+        if self._pending:
+            with contextlib.suppress(OnnxoptError):  # it is raised again for the one who made that call
+                self._pending()
         process = self._process or self._start()
         assert process.stdin
         with contextlib.suppress(OSError):  # a child that has died is reported by the wait
             _send(process.stdin, (function, args))
-        return lambda: self._wait(process, progress)
+        outcome: Future[T] = Future()
+
+        def result() -> T:
+            if not outcome.done():
+                self._pending = None
+                try:
+                    outcome.set_result(self._wait(process, progress))
+                except OnnxoptError as error:
+                    outcome.set_exception(error)
+            return outcome.result()
+
+        self._pending = result
+        return result
 
     def _start(self) -> subprocess.Popen[bytes]:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it lives as long as the process
@@ -114,7 +132,7 @@ class Child:
 
     def close(self) -> None:
         if self._process:
-            process, self._process = self._process, None
+            process, self._process, self._pending = self._process, None, None
             process.kill()
             process.wait()
             assert process.stdin

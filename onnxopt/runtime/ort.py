@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import json
+import math
 import mmap
 import os
 import re
@@ -135,7 +136,9 @@ class OrtRunner(Runner):
             raise RunError(gist(error)) from error
 
     def run_within(self, seconds: float, feed: Feed) -> Outputs:
-        """Like `run`, but give up at the first node that starts later than this."""
+        """It gives up at the first node that starts later than this."""
+        if math.isinf(seconds):
+            return self.run(feed)
         watchdog = threading.Timer(seconds, setattr, (self._run_options, "terminate", True))
         watchdog.start()
         try:

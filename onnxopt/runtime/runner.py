@@ -24,7 +24,7 @@ class RunError(OnnxoptError):
     """A runtime refused a model or a feed, crashed or hung."""
 
 
-class Lap(NamedTuple):
+class RunTime(NamedTuple):
     """The seconds that one run took: as the caller sees them, and on the device alone if there is one."""
 
     latency: float
@@ -51,7 +51,7 @@ def of_pieces(by_piece: Mapping[str, Sequence[LayerTime]]) -> list[LayerTime]:
     )
 
 
-Timer: TypeAlias = Callable[[], Lap]
+Timer: TypeAlias = Callable[[], RunTime]
 
 
 class Runner(abc.ABC):
@@ -65,11 +65,11 @@ class Runner(abc.ABC):
     def close(self) -> None:
         """Release the model's memory."""
 
-    def lap(self, feed: Feed) -> Lap:
+    def timed_run(self, feed: Feed) -> RunTime:
         """Time one run on a feed that `execute` has accepted."""
         start = time.perf_counter()
         self.execute(feed)
-        return Lap(time.perf_counter() - start)
+        return RunTime(time.perf_counter() - start)
 
     @abc.abstractmethod
     def profile(self, feed: Feed, runs: int = 5) -> list[LayerTime]:
@@ -89,11 +89,15 @@ class Runner(abc.ABC):
         """Run on arrays with any strides, and return contiguous ones."""
         return contiguous(self.execute(contiguous(feed)))
 
+    def run_within(self, seconds: float, feed: Feed) -> Outputs:
+        """Like `run`. A runtime that can be stopped raises RunError after so many seconds."""
+        return self.run(feed)
+
     def timer(self, feed: Feed) -> Timer:
         """Lay the feed out and try it once, so that neither is part of any timed run."""
         feed = contiguous(feed)
         self.execute(feed)
-        return lambda: self.lap(feed)
+        return lambda: self.timed_run(feed)
 
     def __enter__(self) -> Self:
         return self

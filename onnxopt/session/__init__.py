@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import itertools
+import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,16 +22,19 @@ from onnxopt.analysis.size_space import size_space
 from onnxopt.analysis.summary import summarize
 from onnxopt.arguments import by_pattern, typical_of
 from onnxopt.data.axes import differing_axes, symbols_by_label, untied
+from onnxopt.data.dataset import Dataset
 from onnxopt.data.files import checked_feed, fitting, read_feeds
 from onnxopt.data.generator import Axes, InputGenerator
 from onnxopt.data.interface import input_specs
 from onnxopt.data.meaning import declared_space, with_meaning
 from onnxopt.errors import InputError
 from onnxopt.graph.dimensions import dimension_names
-from onnxopt.graph.output_facts import OutputFacts
+from onnxopt.layout.output_facts import OutputFacts
+from onnxopt.ops import is_pure
 from onnxopt.options import InputOptions
-from onnxopt.runtime.isolation import Progress
-from onnxopt.runtime.recording import Recording, ort_child, record
+from onnxopt.runtime.isolation import HANG_SECONDS, Child, Progress
+from onnxopt.runtime.recording import Coverage, record
+from onnxopt.runtime.reference import Reference
 from onnxopt.runtime.runner import Feed
 from onnxopt.session.conflicts import mismatch
 from onnxopt.session.interface import Changes, fix_sizes
@@ -48,11 +53,11 @@ class Workspace:
     def __init__(self, progress: Progress | None = None) -> None:
         self.progress, self.started = progress, time.perf_counter()
         self.warnings: list[str] = []
-        self.child = ort_child()
+        self.child = Child("ONNX Runtime", timeout=HANG_SECONDS)
+        self._scratch = tempfile.TemporaryDirectory(prefix="onnxopt-")
         self._numbers = itertools.count()
 
     def __enter__(self) -> Self:
-        self._scratch = tempfile.TemporaryDirectory(prefix="onnxopt-")
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -65,14 +70,19 @@ class Workspace:
         folder.mkdir()
         return folder
 
+    @contextlib.contextmanager
+    def saved(self, model: graph.Model) -> Iterator[Path]:
+        """The model as it is now. Its weights get a file of their own, which the runtime maps instead of parsing it."""
+        folder = self.new_folder()
+        try:
+            graph.save(model, folder / "model.onnx", external_data=True)
+            yield folder / "model.onnx"
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
     def say(self, message: str) -> None:
         if self.progress:
             self.progress(message)
-
-    def record(self, model: Path, generator: InputGenerator) -> Recording:
-        recording: Recording = self.child.call(record, model, generator, progress=self.progress)
-        self.warn_once(recording.refused)
-        return recording
 
     def warn_once(self, warnings: Iterable[str]) -> None:
         self.warnings += [warning for warning in dict.fromkeys(warnings) if warning not in self.warnings]
@@ -82,39 +92,45 @@ class Session(Workspace):
     """A model with the changes to its interface made, and the given feeds as it now takes them."""
 
     def __init__(
-        self, model: ModelLike, feeding: InputOptions, changes: Changes | None = None, progress: Progress | None = None
+        self, model: ModelLike, options: InputOptions, changes: Changes | None = None, progress: Progress | None = None
     ) -> None:
         super().__init__(progress)
-        self.source, self.feeding = source_of(model), feeding
+        try:
+            self._open(model, options, changes)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def _open(self, model: ModelLike, options: InputOptions, changes: Changes | None) -> None:
+        self.source, self.options = source_of(model), options
         self.changes = replace(changes or Changes(), fix_shapes=False)
         self._model: graph.Model | None = self.source.open()
         self._declared = self.specs = input_specs(self._model)
-        self._spell_out_patterns()
+        self._expand_patterns()
         if self.changes:
             self.specs = input_specs(self.changes.apply(self._model))
-        self.given: Sequence[Feed] = list(
-            fitting(read_feeds(feeding.inputs, self._declared), self._fitted, self.warnings)
-        )
+        samples = fitting(read_feeds(options.inputs, self._declared), self._fitted, self.warnings)
+        self.given = Dataset.write(samples, self.new_folder())
         self._untie_axes()
         if changes and changes.fix_shapes and feeds.symbols_of(self.specs):
             self._fix_shapes()
-        for library in feeding.libraries:
+        for library in options.libraries:
             if not library.is_file():
                 raise InputError(f"The operator library {library} does not exist. Check the path.")
 
-    def _spell_out_patterns(self) -> None:
+    def _expand_patterns(self) -> None:
         """Give each input that a wildcard names its own entry."""
-        names, asked = [spec.name for spec in self._declared], self.feeding
+        names, asked = [spec.name for spec in self._declared], self.options
         ends = [shapes and by_pattern(shapes, names) for shapes in (asked.min_shapes, asked.shapes, asked.max_shapes)]
-        self.feeding = replace(asked, min_shapes=ends[0], shapes=ends[1], max_shapes=ends[2])
+        self.options = replace(asked, min_shapes=ends[0], shapes=ends[1], max_shapes=ends[2])
         self.changes = replace(self.changes, set_inputs=by_pattern(self.changes.set_inputs, names))
 
     def _untie_axes(self) -> None:
         """Let axes of one name have the different sizes that they are given, unless the graph needs them equal."""
-        asked, by_name = self.feeding, self.specs
+        asked, by_name = self.options, self.specs
         ends = filter(None, (asked.min_shapes, asked.shapes, asked.max_shapes))
         shapes = [self.changes.adapt_shapes(end, self._declared) for end in ends]
-        labels = differing_axes(by_name, [*shapes, *map(feeds.shapes_of, self.given)])
+        labels = differing_axes(by_name, [*shapes, *(entry.shapes for entry in self.given.entries)])
         self.specs = untied(by_name, labels.union(asked.dims or ()))
         for end in shapes:
             problem = mismatch(self.model, by_name, end)
@@ -136,7 +152,7 @@ class Session(Workspace):
         fix_sizes(self.model.graph, sizes)
         self.changes = replace(self.changes, fixed_sizes=sizes)
         self.specs = untied(input_specs(self.model), feeds.symbols_of(self.specs))
-        self.feeding = replace(self.feeding, shapes=None, dims=None)
+        self.options = replace(self.options, shapes=None, dims=None)
         for feed in self.given:
             feeds.check_shapes(self.specs, feed)
 
@@ -165,8 +181,8 @@ class Session(Workspace):
 
     def asked_sizes(self) -> dict[str, int]:
         """What --shape and --dim say, in the commands that work at one size. Of a range, that is the middle one."""
-        shapes = self.changes.adapt_shapes(self.feeding.shapes or {}, self._declared)
-        dims = {name: typical_of(name, sizes) for name, sizes in (self.feeding.dims or {}).items()}
+        shapes = self.changes.adapt_shapes(self.options.shapes or {}, self._declared)
+        dims = {name: typical_of(name, sizes) for name, sizes in (self.options.dims or {}).items()}
         return feeds.resolve_sizes(self.specs, shapes, dims)
 
     def example_sizes(self) -> dict[str, int]:
@@ -180,7 +196,7 @@ class Session(Workspace):
     def generator(self, sizes: Sizes) -> InputGenerator:
         space = self.space
         generator = InputGenerator(
-            with_meaning(self.specs, space), space, self.given, sizes, custom_op_libs=self.feeding.libraries
+            with_meaning(self.specs, space), space, self.given, sizes, custom_op_libs=self.options.libraries
         )
         if not self.given and not sizes and space.roles:
             generator = replace(generator, memory=_MEMORY_BYTES + 2 * summarize(self.model).weight_bytes)
@@ -210,9 +226,23 @@ class Session(Workspace):
         Types(model := self._opened())
         return output_facts(model)
 
-    def fed_with(self, given: Sequence[Feed]) -> Session:
-        """The same model in the same workspace, for a step that is to use these feeds and keep its own warnings."""
+    def start_recording(self, model: Path, generator: InputGenerator, coverage: Coverage) -> Callable[[], Reference]:
+        """Record the answers of this model or a rewrite of it. The function waits for them, or raises RunError."""
+        coverage = replace(coverage, repeats_all=coverage.repeats_all and self._may_be_random)
+        return self.child.submit(record, model, generator, coverage, self.new_folder(), progress=self.progress)
+
+    def record(self, model: Path, generator: InputGenerator, coverage: Coverage) -> Reference:
+        reference = self.start_recording(model, generator, coverage)()
+        self.warn_once(reference.refused.values())
+        return reference
+
+    @functools.cached_property
+    def _may_be_random(self) -> bool:
+        return bool(self.model.shell.functions) or not all(map(is_pure, self.model.graph.nodes))
+
+    def fed_with(self, given: Dataset) -> Session:
+        """The same model in the same workspace, for a step that is to use these samples and keep its own warnings."""
         step = copy.copy(self)
-        step.feeding, step.given = InputOptions(custom_op_libs=self.feeding.custom_op_libs), given
+        step.options, step.given = InputOptions(custom_op_libs=self.options.custom_op_libs), given
         step.warnings, step.started, step._model = [], time.perf_counter(), None
         return step

@@ -11,14 +11,14 @@ import onnx
 from onnx import helper
 
 from onnxopt.analysis.shapes import typed_with
-from onnxopt.arguments import parse_order, unknown_name
+from onnxopt.arguments import axis_label, parse_order, unknown_name
 from onnxopt.data import InputSpec, fits
 from onnxopt.data.fitting import by_input_name
 from onnxopt.data.generation import MAX_GENERATED_BYTES
 from onnxopt.data.interface import declared
 from onnxopt.errors import InputError
 from onnxopt.graph import Array, Builder, Graph, Model, Tensor, Value
-from onnxopt.graph.dimensions import axis_label, distinct_symbols
+from onnxopt.graph.dimensions import distinct_symbols
 from onnxopt.options import Options
 from onnxopt.runtime.runner import Feed
 from onnxopt.symbolic import Dim

@@ -6,11 +6,15 @@ import importlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+from onnxopt.analysis.cost.processors import PORTABLE, Processor
+from onnxopt.graph import Model
 from onnxopt.passes.rules import Pass
 from onnxopt.passes.target_info import TargetInfo
 
 if TYPE_CHECKING:
     from onnxopt.precision.quantization.forms import Quantizer
+    from onnxopt.session import Workspace
+    from onnxopt.targets.tensorrt.limits.blockers import Blocker
 
 
 class Target(TargetInfo):
@@ -28,13 +32,27 @@ class Target(TargetInfo):
     precisions: ClassVar[Sequence[str]] = ("fp32", "fp16", "bf16")
     """Those beyond 16 bits need a `quantizer`."""
     passes_after_quantizing: ClassVar[Sequence[str]] = ()
-    """Spellings that would spoil a site for eight bits. They wait for the sites that stay wide."""
-    plans_for_host: ClassVar[bool] = False
-    """Whether the processor is by default this machine's, on which `optimize` then times its choices."""
+    """They would spoil a layer for eight bits, so they wait, and then rewrite the layers that stay in fp32."""
     backends: ClassVar[Sequence[str]]
-    """Those whose measurements tuning goes by."""
-    builds_engines: ClassVar[bool] = False
-    """Whether `optimize` builds the result in TensorRT, to verify it and to count its kernels."""
+    """Those that measure its candidates."""
+    measures: ClassVar[bool] = False
+    """Whether they do so even without --tune."""
+    compiles: ClassVar[bool] = False
+    """Whether its own backend compiles a model before it runs it. `optimize` then builds its result."""
+
+    @staticmethod
+    def default_processor() -> str:
+        return PORTABLE
+
+    @staticmethod
+    def host_rates(workspace: Workspace) -> Processor | None:
+        """The cost model's rates as timed on this machine, for a target that runs on it."""
+        return None
+
+    @staticmethod
+    def blockers(model: Model) -> tuple[Blocker, ...] | None:
+        """For a target that compiles: what is known to stop every edition of its compiler."""
+        return None
 
     @staticmethod
     def quantizer() -> type[Quantizer]:

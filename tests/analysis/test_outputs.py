@@ -5,7 +5,7 @@ import pytest
 from onnxopt.analysis.outputs import output_facts
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto
-from onnxopt.graph.output_facts import OutputFacts
+from onnxopt.layout.output_facts import OutputFacts
 from tests.passes.programs import program
 
 CONV = "x[N,4,H,W]: c = Conv(x, K[6,4,1,1]);"

@@ -4,7 +4,7 @@ import pytest
 
 import onnxopt
 from onnxopt.report.bench import report as report_of
-from onnxopt.runtime import contest
+from onnxopt.runtime import timing
 from onnxopt.runtime.gpu.driver import find_gpu
 from tests.examples import AFFINE, MODELS, cli, normal, printed, write
 from tests.runtime import faults
@@ -59,7 +59,7 @@ def test_random_outputs_are_timed_but_not_compared(tmp_path):
 
 
 def test_a_crash_is_that_backends_problem(tmp_path, monkeypatch):
-    monkeypatch.setattr(contest, "contest", faults.crash)
+    monkeypatch.setattr(timing, "time_models", faults.crash)
     result = cli("bench", path := write(tmp_path / "m.onnx"), path, "--backend", "ort-cpu")
     assert result.exit_code == 1 and "ONNX Runtime crashed" in result.stdout
 

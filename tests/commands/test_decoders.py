@@ -8,11 +8,8 @@ import pytest
 import onnxopt
 from onnxopt.arguments import by_pattern
 from onnxopt.errors import InputError
-from onnxopt.options import InputOptions
 from onnxopt.report.text import grouped
-from onnxopt.runtime.recording import record
-from onnxopt.session import Session
-from tests.examples import MODELS, cli, normal, write
+from tests.examples import MODELS, cli, normal, reference_of, write
 from tests.tensorrt_support import needs_rtx
 
 DECODER = MODELS / "deployed" / "decoder.onnx"
@@ -28,7 +25,7 @@ MERGED = """g (float[n, s, 4] x, float[n, p, 4] past, bool[1] use_cache_branch)
 
 
 def feeds_of(path):
-    return [case.feed for case in record(path, Session(path, InputOptions()).recipe({})).cases]
+    return [case.feed for case in reference_of(path).cases]
 
 
 def test_it_verifies_a_step_a_batch_and_a_first_step():

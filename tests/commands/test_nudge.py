@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from onnxopt import graph
-from onnxopt.optimizer.verification.nudge import nudge
+from onnxopt.optimizer.rounding import nudge
 from tests.examples import normal, parse, run
 from tests.passes.programs import program
 

@@ -12,16 +12,18 @@ import pytest
 
 import onnxopt
 from onnxopt import pipeline
-from onnxopt.data.generator import InputGenerator
+from onnxopt import session as sessions
+from onnxopt.data.dataset import Stored
 from onnxopt.graph import Tensor, from_proto
 from onnxopt.optimizer import verification
-from onnxopt.optimizer.verification.nudge import nudge
+from onnxopt.optimizer.rounding import nudge
+from onnxopt.options import InputOptions
 from onnxopt.passes.rules import Pass
 from onnxopt.pipeline.catalog import PASSES
 from onnxopt.precision.half import conversion as precision
-from onnxopt.runtime import recording
 from onnxopt.runtime.comparison import Tolerance
-from onnxopt.sizing import SizeSpace
+from onnxopt.runtime.isolation import Child
+from onnxopt.runtime.reference import Case, Reference
 from tests.examples import AFFINE, ENDLESS, MODELS, cli, normal, parse, run, write
 from tests.runtime import faults
 
@@ -137,23 +139,37 @@ def test_not_verified_is_saved_with_the_reason(tmp_path, body, reason):
 
 
 def test_an_endless_loop_is_given_up_on(monkeypatch):
-    monkeypatch.setattr("onnxopt.optimizer.job._PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("onnxopt.optimizer.job.LEAST_RUN_SECONDS", 0.05)
     assert "One run takes more than 0.05 s" in onnxopt.optimize(parse(ENDLESS)).verification.reason
+
+
+@pytest.fixture
+def scripted(tmp_path, monkeypatch):
+    """Verify a result, where each model's output on each sample is 1 and as much more as `moves` says."""
+
+    def verify(moves, precision="fp32"):
+        def opened(reference, trial):
+            name = trial.model.stem if trial.model.stem in ("original", "result") else "nudged"
+            return contextlib.nullcontext(SimpleNamespace(run=lambda feed: {"y": one + moves[name][feed["place"]]}))
+
+        text = "g (float[2] x) => (float[2] y) <float[2,2] w = {1, 2, 3, 4}> { y = MatMul (x, w) }"
+        one, places = np.ones(4, "f"), range(len(moves["result"]))
+        monkeypatch.setattr(Reference, "open", opened)
+        monkeypatch.setattr(Child, "call", lambda child, function, *arguments, progress=None: function(*arguments))
+        cases = [Case(Stored.write({"place": at}, tmp_path), Stored.write({"y": one}, tmp_path)) for at in places]
+        with sessions.Session(write(tmp_path / "original.onnx", text), InputOptions()) as session:
+            verifier = verification.Verifier(session, lambda: Reference(cases), Tolerance())
+            verifier.tolerance = Tolerance(precision=precision)
+            return verifier.check(tmp_path / "result.onnx")
+
+    return verify
 
 
 @pytest.mark.parametrize(("own", "error", "passes"), [(2e-4, 6e-4, True), (2e-4, 2e-3, False), (0.1, -0.1, False)])
 @pytest.mark.parametrize("witness", ["original", "nudged"])
-def test_the_tolerance_widens_only_to_the_rounding_that_the_original_shows(tmp_path, own, error, passes, witness):
-    text = "g (float[2] x) => (float[2] y) <float[2,2] w = {1, 2, 3, 4}> { y = MatMul (x, w) }"
-    original, one = write(tmp_path / "original.onnx", text), np.ones(4, "f")
-    runs = {"original": one, "nudged": one, witness: one + own, "result": one + error}
-    child = SimpleNamespace(
-        submit=lambda *_, progress: lambda: recording.Recording([recording.Case({}, {"y": one}, {}, True)], []),
-        call=lambda replay, model, feeds, optimize, libraries, progress: [{"y": runs[model.stem]}],
-    )
-    verifier = verification.Verifier(child, original, InputGenerator([], SizeSpace()))
+def test_the_tolerance_widens_only_to_the_rounding_that_the_original_shows(scripted, own, error, passes, witness):
     with contextlib.nullcontext() if passes else pytest.raises(verification.MismatchError):
-        assert not verifier.check(tmp_path / "result.onnx", Tolerance()).reason
+        assert not scripted({"original": [0], "nudged": [0], witness: [own], "result": [error]}).reason
 
 
 @pytest.mark.parametrize(
@@ -165,17 +181,9 @@ def test_the_tolerance_widens_only_to_the_rounding_that_the_original_shows(tmp_p
         ([2e-2, 2e-5, 1e-6], [1e-6, 3e-4, 1e-6], False),  # a jump is no rounding
     ],
 )
-def test_all_feeds_show_how_far_rounding_can_go(tmp_path, own, errors, passes):
-    original, one = write(tmp_path / "original.onnx"), np.ones(4, "f")
-    moves = {"original": own, "result": errors}
-    cases = [recording.Case({}, {"y": one}, {}, False)] * len(own)
-    child = SimpleNamespace(
-        submit=lambda *_, progress: lambda: recording.Recording(cases, []),
-        call=lambda replay, model, *_, progress: [{"y": one + move} for move in moves[model.stem]],
-    )
-    verifier = verification.Verifier(child, original, InputGenerator([], SizeSpace()))
+def test_all_samples_show_how_far_rounding_can_go(scripted, own, errors, passes):
     with contextlib.nullcontext() if passes else pytest.raises(verification.MismatchError):
-        assert not verifier.check(tmp_path / "result.onnx", Tolerance()).reason
+        assert not scripted({"original": own, "nudged": [0, 0, 0], "result": errors}).reason
 
 
 @pytest.mark.parametrize(("shift", "is_dropped"), [(0, False), (0.02, True)])
@@ -213,17 +221,9 @@ def test_a_softmax_that_amplifies_rounding_blames_only_what_is_wrong(shift, is_d
         (0, 0.05, -0.5, "int8", False),
     ],
 )
-def test_an_output_that_rounding_moves_as_far_is_not_judged(tmp_path, by_runtime, by_nudge, error, precision, is_saved):
-    text = "g (float[2] x) => (float[2] y) <float[2,2] w = {1, 2, 3, 4}> { y = MatMul (x, w) }"
-    original, one = write(tmp_path / "original.onnx", text), np.ones(4, "f")
-    runs = {"original": one + by_runtime, "nudged": one + by_nudge, "result": one + error}
-    child = SimpleNamespace(
-        submit=lambda *_, progress: lambda: recording.Recording([recording.Case({}, {"y": one}, {}, True)], []),
-        call=lambda replay, model, feeds, optimize, libraries, progress: [{"y": runs[model.stem]}],
-    )
-    verifier = verification.Verifier(child, original, InputGenerator([], SizeSpace()))
+def test_an_output_that_rounding_moves_as_far_is_not_judged(scripted, by_runtime, by_nudge, error, precision, is_saved):
     with contextlib.nullcontext() if is_saved else pytest.raises(verification.MismatchError):
-        verdict = verifier.check(tmp_path / "result.onnx", Tolerance(precision=precision))
+        verdict = scripted({"original": [by_runtime], "nudged": [by_nudge], "result": [error]}, precision)
         assert "amplifies rounding" in verdict.reason
         assert (list(verdict.left_out), verdict.outputs) == (["y"], ())
 
@@ -270,14 +270,15 @@ def test_strict_fails_what_is_not_verified(tmp_path):
 
 @pytest.mark.parametrize(("fault", "reason"), [(faults.crash, "crashed"), (faults.hang, "hung")])
 def test_a_runtime_that_fails_on_the_original(monkeypatch, fault, reason):
-    monkeypatch.setattr(recording, "HANG_SECONDS", 0.3 if fault is faults.hang else 600)
-    monkeypatch.setattr(verification, "record", fault)
+    monkeypatch.setattr(sessions, "HANG_SECONDS", 0.3 if fault is faults.hang else 600)
+    monkeypatch.setattr(sessions, "record", fault)
     result = onnxopt.optimize(parse(AFFINE))
     assert not result.verified and f"ONNX Runtime {reason}" in result.verification.reason
 
 
 def test_a_runtime_that_crashes_on_every_result(tmp_path, monkeypatch):
-    monkeypatch.setattr(verification, "replay", faults.crash)
+    call = Child.call
+    monkeypatch.setattr(Child, "call", lambda child, *_, **settings: call(child, faults.crash))
     with pytest.raises(onnxopt.OnnxoptError, match=r"Nothing was saved.*crashed"):
         onnxopt.optimize(parse(AFFINE), tmp_path / "out.onnx", passes=[])
     assert not list(tmp_path.iterdir())

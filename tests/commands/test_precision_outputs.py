@@ -78,10 +78,10 @@ def test_a_model_that_is_in_fp16_already_is_not_said_to_have_none():
 def test_outputs_that_prove_nothing_are_named():
     result = lowered("""x[N,8]: y = MatMul(x, W[8,8]); y; noisy = Add(y, RandomNormalLike(y)); noisy;
         silent = Relu(Sub(y, 100.0)); silent; none = Slice(y, [0], [0], [0]); none""")
-    report = json.loads(dumps(result.precision))
-    assert [output["output"] for output in report["outputs"]] == ["y"]
-    assert [output["output"] for output in report["unmeasured"]] == ["noisy", "silent", "none"]
-    assert 0 < report["error"] < 2e-3
+    written = json.loads(dumps(result.precision))
+    assert [output["output"] for output in written["outputs"]] == ["y"]
+    assert [output["output"] for output in written["unmeasured"]] == ["noisy", "silent", "none"]
+    assert 0 < written["error"] < 2e-3
     assert "Not measured: noisy, silent, none" in printed([report.conversion(result.precision, False)])
     assert "not measured for 'noisy'" in result.warnings[0]
     assert "not measured for 'silent', 'none'" in result.warnings[1]

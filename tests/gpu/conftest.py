@@ -1,7 +1,7 @@
 import pytest
 
-from onnxopt.commands import backends
-from onnxopt.optimizer.tuning import judge
+from onnxopt.optimizer import measuring
+from onnxopt.runtime import backend
 from tests.gpu import simulation
 
 
@@ -14,8 +14,8 @@ def simulate(tmp_path_factory):
         def start(**hardware):
             patch.undo()
             patch.setenv("ONNXOPT_CACHE_DIR", str(folder / "cache"))
-            patch.setattr(backends, "GPU_WARM_UP_SECONDS", 0)
-            patch.setattr(judge, "_SECONDS", 0)
+            patch.setattr(backend, "GPU_WARM_UP_SECONDS", 0)
+            patch.setattr(measuring, "TUNING_SECONDS", 0)
             machine = simulation.Machine(str(folder / f"{len(devices)}.journal"), **hardware)
             devices.append(simulation.install(machine, patch))
             return machine

@@ -121,7 +121,7 @@ def test_a_chain_keeps_its_values_on_the_device(simulate, tmp_path):
     }"""
     onnxopt.partition(saved(tmp_path, text), tmp_path / "chain", exclude=["Sin"], min_size=1, optimize=False)
     with chain_on_gpu(tmp_path / "chain", Settings()) as runner:
-        lap = runner.lap({"x": np.ones((3, 8), "f")})
+        lap = runner.timed_run({"x": np.ones((3, 8), "f")})
     assert [[entry["bytes"] for entry in machine.recorded(way)] for way in ("upload", "download")] == [[96, 4], [4, 96]]
     assert lap.compute > 5 * NODE_SECONDS
     rows = onnxopt.bench(tmp_path / "chain", backends=["tensorrt", "ort-cuda"], seconds=0, profile=True).rows

@@ -3,9 +3,9 @@
 import pytest
 
 import onnxopt
-from onnxopt.optimizer.verification import engines
 from onnxopt.report.optimize import report as report_of
 from onnxopt.runtime.runner import RunError
+from onnxopt.targets.tensorrt import verification as engines
 from tests.examples import cli, normal, printed
 from tests.tensorrt_support import DENSE, saved
 

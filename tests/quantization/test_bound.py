@@ -8,8 +8,6 @@ import pytest
 
 import onnxopt
 from onnxopt.errors import InputError
-from onnxopt.optimizer.measuring.gauges import CpuGauge, Reading
-from onnxopt.optimizer.measuring.results import Gain
 from tests.examples import cli
 from tests.passes.programs import program
 from tests.quantization.models import MLP, named, noise, normal, quantized, samples
@@ -50,16 +48,6 @@ def test_a_bound_that_nothing_meets_gives_fp32():
     )
 
 
-@pytest.mark.parametrize(("speedup", "is_quantized"), [(0.9, False), (2.0, True)])
-def test_only_what_measures_faster_than_fp32_is_saved(speedup, is_quantized, monkeypatch):
-    gain = Gain(measured=True, speedup=speedup, before_ms=1, after_ms=1 / speedup)
-    monkeypatch.setattr(CpuGauge, "calibrated", lambda self, plan: plan)
-    monkeypatch.setattr(CpuGauge, "obstacle", lambda self, outcome: "")
-    monkeypatch.setattr(CpuGauge, "read", lambda self, baseline, result: Reading(gain, False))
-    result = quantized(MLP, FEEDS, processor=None)
-    assert ("DynamicQuantizeMatMul" in ops(result.model), result.quantization.speedup) == (is_quantized, speedup)
-
-
 def test_the_error_is_that_of_the_feeds_held_back():
     """Each fourth feed is held back, and here those alone have 5 rows."""
     feeds = [{"x": normal(5 if index % 4 == 3 else 32, 256, seed=index)} for index in range(16)]
@@ -69,8 +57,8 @@ def test_the_error_is_that_of_the_feeds_held_back():
 
 def test_few_feeds_and_copies_are_warned_of():
     copies, few = quantized(MLP, FEEDS[:3] * 5).warnings
-    assert copies.startswith("12 of the feeds repeat")
-    assert few.startswith("3 feeds are too few")
+    assert copies.startswith("12 of the samples repeat")
+    assert few.startswith("3 samples are too few")
 
 
 def test_named_nodes_stay_in_fp32():

@@ -7,10 +7,9 @@ from ml_dtypes import bfloat16
 from onnx import numpy_helper
 
 from onnxopt import graph
-from onnxopt.data.files import load_feeds
 from onnxopt.data.interface import input_specs
 from onnxopt.errors import InputError
-from tests.examples import cli, parse, write
+from tests.examples import cli, load_feeds, parse, write
 
 TWO = "g (float[n] x, int64[n] ids) => (float[n] y) { f = Cast <to = 1> (ids) y = Add (x, f) }"
 X, IDS = np.array([0.1, 2]), np.array([3, 4], np.int32)

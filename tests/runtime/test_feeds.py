@@ -9,15 +9,11 @@ from onnx import numpy_helper
 from onnxopt import data as feeds
 from onnxopt import graph
 from onnxopt.arguments import parse_dim, parse_order, parse_shape, parse_shapes
-from onnxopt.data.files import load_feeds
 from onnxopt.data.generation import generate
 from onnxopt.data.interface import input_specs, precision_of
 from onnxopt.data.meaning import declared_space, with_meaning
 from onnxopt.errors import InputError
-from onnxopt.options import InputOptions
-from onnxopt.runtime.recording import record
-from onnxopt.session import Session
-from tests.examples import AFFINE, normal, parse, write
+from tests.examples import AFFINE, load_feeds, normal, parse, reference_of, write
 
 
 def specs_of(text, **weights):
@@ -26,7 +22,7 @@ def specs_of(text, **weights):
 
 def recorded(path, text, *given, **weights):
     file = write(path / "m.onnx", text, **weights)
-    return record(file, Session(file, InputOptions(inputs=given)).generator({}))
+    return reference_of(file, given)
 
 
 @pytest.mark.parametrize("text", ["in:0:1x3x8", "in:0:1,3,8", "in:0:[1, 3, 8]"])
@@ -104,8 +100,8 @@ def test_a_given_feed_is_also_run_at_another_size(tmp_path):
 def test_noise_is_turned_down_where_an_input_scales_it(tmp_path):
     text = """g (float[4] x, float[2] scales) => (float[4] y) <int64 i = {1}>
     { r = RandomNormalLike (x) s = Gather (scales, i) n = Mul (r, s) y = Add (x, n) }"""
-    assert not recorded(tmp_path, text).unstable
-    assert recorded(tmp_path, text, {"x": normal(4), "scales": normal(2)}).unstable == ["y"]
+    assert not recorded(tmp_path, text).random
+    assert recorded(tmp_path, text, {"x": normal(4), "scales": normal(2)}).random == ["y"]
 
 
 @pytest.mark.parametrize(

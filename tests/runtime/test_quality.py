@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from onnxopt.errors import InputError
-from onnxopt.graph.output_facts import OutputFacts
+from onnxopt.layout.output_facts import OutputFacts
 from onnxopt.runtime import quality
 from onnxopt.runtime.quality import Bounds
 from tests.quantization.models import normal

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from onnxopt.graph.output_facts import OutputFacts
+from onnxopt.layout.output_facts import OutputFacts
 from onnxopt.runtime import quality
 
 SAMPLES = 12

@@ -4,10 +4,9 @@ from pathlib import Path
 import pytest
 
 import onnxopt
-from onnxopt.commands.backends import backend_named
 from onnxopt.pipeline.catalog import PASSES
 from onnxopt.pipeline.stages import COST_GUARDED
-from onnxopt.targets import TARGETS
+from onnxopt.targets import TARGETS, backend_named
 from onnxopt.targets.target import target_named
 from tests.passes.programs import program
 

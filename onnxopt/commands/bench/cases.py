@@ -1,4 +1,4 @@
-"""The feeds that models are timed on, and the outputs that they are compared with."""
+"""The samples that models are timed on, and the outputs that they are compared with."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from dataclasses import replace
 
 from onnxopt import data as feeds
 from onnxopt.arguments import SizeRange
+from onnxopt.data.dataset import Stored, left_out
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError
 from onnxopt.options import InputOptions
-from onnxopt.runtime.recording import Case, SampleError
+from onnxopt.runtime.recording import Coverage, SampleError
+from onnxopt.runtime.reference import Case, Reference
 from onnxopt.runtime.runner import RunError
 from onnxopt.session import Session, Workspace
 from onnxopt.sizing import Sizes
@@ -20,7 +22,10 @@ _MAX_SWEEP = 256
 
 
 def sweep(base: InputGenerator, feeding: InputOptions) -> list[InputGenerator]:
-    """One generator for each sample and each combination of sizes. Without samples, the base's sizes fill the gaps."""
+    """One generator for each combination of sizes, and each sample that is to be resized to it.
+
+    Without samples, the base's sizes fill the gaps.
+    """
     dims = feeding.dims or {}
     choices = list(map(_timed, dims.values()))
     combinations = list(itertools.islice(itertools.product(*choices), _MAX_SWEEP + 1))
@@ -29,7 +34,9 @@ def sweep(base: InputGenerator, feeding: InputOptions) -> list[InputGenerator]:
     sizes = [feeds.resolve_sizes(base.specs, feeding.shapes, dict(zip(dims, one, strict=True))) for one in combinations]
     if not base.given:
         return [_at(base, size) for size in sizes]
-    return [replace(base, given=[feed], sizes=size) for feed in base.given for size in sizes]
+    if sizes == [{}]:
+        return [replace(base, sizes={})]
+    return [replace(base, given=base.given[at : at + 1], sizes=size) for at in range(len(base.given)) for size in sizes]
 
 
 def _timed(sizes: int | Sequence[int]) -> Sequence[int]:
@@ -43,42 +50,48 @@ def _at(base: InputGenerator, sizes: Sizes) -> InputGenerator:
     return replace(base, sizes=fixed, memory=None if fixed else base.memory)
 
 
-def cases_of(workspace: Workspace, generators: Sequence[InputGenerator]) -> list[Case]:
-    """A feed for each generator, with the outputs of the session's model as far as it gives any twice.
-
-    A sample that the model refuses is left out, if it accepts another.
-    """
+def references_of(workspace: Workspace, generators: Sequence[InputGenerator]) -> list[Reference]:
+    """One of a single case for each run. A sample that the model refuses is left out, if it accepts another."""
     if not isinstance(workspace, Session):
-        return list(map(_without_outputs, generators))
-    runs = [_recorded(workspace, generator) for generator in generators]
-    accepts_any = not all(isinstance(run, SampleError) for run in runs)
-    cases = []
-    for generator, run in zip(generators, runs, strict=True):
-        if isinstance(run, SampleError) and accepts_any:
-            workspace.warn_once([feeds.left_out(generator.given[0], run)])
+        return [each for generator in generators for each in _without_answers(generator, workspace)]
+    recorded = [_recorded(workspace, generator) for generator in generators]
+    accepts_any = not all(isinstance(each, SampleError) for each in recorded)
+    references = []
+    for generator, found in zip(generators, recorded, strict=True):
+        if isinstance(found, Reference):
+            cases = found.cases[:1] if generator.sizes else found.cases
+            references += [replace(found, cases=[case]) for case in cases]
+        elif isinstance(found, SampleError) and accepts_any:
+            workspace.warn_once([left_out(generator.given[0].origin, found)])
         else:
-            cases.append(_unchecked(workspace, generator, run) if isinstance(run, RunError) else run)
-    return cases
+            references += _unchecked(workspace, generator, found)
+    return references
 
 
-def _recorded(session: Session, generator: InputGenerator) -> Case | RunError:
+def _recorded(session: Session, generator: InputGenerator) -> Reference | RunError:
     try:
-        recording = session.record(session.file, generator)
+        reference = session.record(session.file, generator, Coverage())
     except RunError as error:
         return error
-    session.warnings += (f"The output {name!r} is random, so it is not compared." for name in recording.unstable)
-    return replace(recording.cases[0], outputs=recording.repeatable(recording.cases[0]))
+    session.warnings += (f"The output {name!r} is random, so it is not compared." for name in reference.random)
+    return reference
 
 
-def _unchecked(session: Session, generator: InputGenerator, error: RunError) -> Case:
-    """The case for a model that ONNX Runtime cannot run. It may have TensorRT's plugins in it."""
-    case = _without_outputs(generator)
-    if conflict := generator.conflict(case.sizes, case.feed):
+def _unchecked(session: Session, generator: InputGenerator, error: RunError) -> list[Reference]:
+    """For a model that ONNX Runtime cannot run. It may have TensorRT's plugins in it."""
+    references = _without_answers(generator, session)
+    first = references[0].cases[0]
+    if conflict := generator.conflict(first.sizes, first.feed):
         raise InputError(f"{conflict} Give other sizes.") from error
     session.warnings.append(f"No outputs are compared, because ONNX Runtime cannot run {session.file}: {error}")
-    return case
+    return references
 
 
-def _without_outputs(generator: InputGenerator) -> Case:
-    feed = generator.first_feed()
-    return Case(feed, {}, feeds.sizes_of(generator.specs, feed), generated=True)
+def _without_answers(generator: InputGenerator, workspace: Workspace) -> list[Reference]:
+    folder = workspace.new_folder()
+    samples = generator.given if generator.given and not generator.sizes else [generator.first_feed()]
+    nothing = Stored.write({}, folder)
+    return [
+        Reference([Case(Stored.write(sample, folder), nothing, feeds.sizes_of(generator.specs, sample), True)])
+        for sample in samples
+    ]

@@ -1,36 +1,35 @@
-"""Times the contenders on one backend at one size."""
+"""Times the models on one backend at one size."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from onnxopt.commands.backends import TENSORRT, Backend, Prepared, Staging
 from onnxopt.commands.bench.results import BenchRow, Layer
 from onnxopt.errors import OnnxoptError
+from onnxopt.runtime.backend import Backend, Prepared, Workload
 from onnxopt.runtime.comparison import Precision, Tolerance, coarsest, compare_outputs, widened
-from onnxopt.runtime.contest import Entry, Loader, guarded_contest, layer_times
-from onnxopt.runtime.recording import Case
+from onnxopt.runtime.reference import Reference
 from onnxopt.runtime.runner import Feed
-from onnxopt.runtime.settings import Settings
-from onnxopt.runtime.timing import Schedule, speedup
+from onnxopt.runtime.timing import Loader, Schedule, Timing, layer_times, speedup, time_in_child
 from onnxopt.session import Workspace
+from onnxopt.targets.tensorrt.backend import BACKEND as TENSORRT
 from onnxopt.targets.tensorrt.runtime.loading import EngineFile
-from onnxopt.targets.tensorrt.runtime.options import Profile
 
 _MAX_LAYERS = 15
 
 
-class Contender(NamedTuple):
+class Subject(NamedTuple):
+    """A model, a chain or an engine to time."""
+
     label: str
     model: Path | EngineFile
     precision: Precision
 
 
-class Venue(NamedTuple):
+class Setup(NamedTuple):
     backend: Backend
     problem: str | None
     """Why it cannot run anything here."""
@@ -38,65 +37,71 @@ class Venue(NamedTuple):
 
 
 @dataclass
-class Timekeeper:
+class RowMaker:
     workspace: Workspace
-    settings: Settings
     tolerance: Tolerance
     """Its precision is that of the model which gave the expected outputs."""
     lists_layers: bool
 
-    def rows(self, contenders: Sequence[Contender], venue: Venue, case: Case, profile: Profile) -> list[BenchRow]:
-        prepared = [self._prepare(contender, venue, profile) for contender in contenders]
-        entries = self._time(prepared, venue, case.feed)
+    def rows(
+        self, subjects: Sequence[Subject], setup: Setup, reference: Reference, workload: Workload
+    ) -> list[BenchRow]:
+        sample = workload.samples[0]
+        prepared = [self._prepare(subject, setup, workload) for subject in subjects]
+        timings = self._time(prepared, setup, sample)
+        baseline = timings[0]
         rows: list[BenchRow] = []
-        for contender, ready, entry in zip(contenders, prepared, entries, strict=True):
-            row = self._row(contender, venue.backend, case, ready, entry)
-            if rows and entries[0].paired and entries[0].latency and entry.paired and entry.latency:
-                row = replace(row, speedup=speedup(entries[0].latency, entry.latency))
-            if self.lists_layers and entry.latency and ready.loader:
-                row = replace(row, layers=self._layers(row, venue.backend, ready.loader, case.feed))
+        for subject, ready, timing in zip(subjects, prepared, timings, strict=True):
+            row = self._row(subject, setup.backend, reference, ready, timing)
+            if rows and baseline.paired and baseline.latency and timing.paired and timing.latency:
+                row = replace(row, speedup=speedup(baseline.latency, timing.latency))
+            if self.lists_layers and timing.latency and ready.loader:
+                row = replace(row, layers=self._layers(row, setup.backend, ready.loader, sample))
             rows.append(replace(row, baseline=not rows))
         return rows
 
-    def _prepare(self, contender: Contender, venue: Venue, profile: Profile) -> Prepared:
-        if isinstance(contender.model, EngineFile):
-            return TENSORRT.saved(contender.model, self.settings)
-        folder = None if venue.problem else self.workspace.new_folder()
-        staging = Staging(self.settings, profile, folder, self.workspace.progress)
+    def _prepare(self, subject: Subject, setup: Setup, workload: Workload) -> Prepared:
+        if isinstance(subject.model, EngineFile):
+            return TENSORRT.saved(subject.model, workload.settings)
         try:
-            return venue.backend.prepare(contender.model, staging)
+            return setup.backend.prepare(
+                subject.model, workload, None if setup.problem else self.workspace.new_folder()
+            )
         except OnnxoptError as error:
             return Prepared(problem=str(error))
 
-    def _time(self, prepared: Sequence[Prepared], venue: Venue, feed: Feed) -> list[Entry]:
-        if venue.problem:
-            return [Entry(ready.problem or venue.problem) for ready in prepared]
+    def _time(self, prepared: Sequence[Prepared], setup: Setup, sample: Feed) -> list[Timing]:
+        if setup.problem:
+            return [Timing(ready.problem or setup.problem) for ready in prepared]
         loaders = [ready.loader for ready in prepared if ready.loader]
-        with venue.backend.child() as child:
-            timed = iter(guarded_contest(child, loaders, feed, venue.schedule, self.workspace.progress))
-        return [next(timed) if ready.loader else Entry(ready.problem) for ready in prepared]
+        with setup.backend.child() as child:
+            timed = iter(time_in_child(child, loaders, sample, setup.schedule, self.workspace.progress))
+        return [next(timed) if ready.loader else Timing(ready.problem) for ready in prepared]
 
-    def _row(self, contender: Contender, backend: Backend, case: Case, ready: Prepared, entry: Entry) -> BenchRow:
-        rounding = coarsest(self.tolerance.precision, contender.precision, backend.rounding)
-        outputs = widened(entry.outputs, case.outputs) if entry.outputs and backend is TENSORRT else entry.outputs
-        differences = (
-            compare_outputs(case.outputs, outputs, replace(self.tolerance, precision=rounding)) if outputs else []
-        )
-        remarks = [*(ready.build.warnings if ready.build else ()), *entry.notes]
+    def _row(
+        self, subject: Subject, backend: Backend, reference: Reference, ready: Prepared, timing: Timing
+    ) -> BenchRow:
+        (case,) = reference.cases
+        differences = []
+        if timing.outputs:
+            expected = reference.repeatable(case)
+            actual = widened(timing.outputs, expected) if backend is TENSORRT else timing.outputs
+            rounding = coarsest(self.tolerance.precision, subject.precision, backend.rounding)
+            differences = compare_outputs(expected, actual, replace(self.tolerance, precision=rounding))
+        remarks = [*ready.warnings, *timing.notes]
         remarks += (f"the output {d.output!r} differs: {d.problem}." for d in differences if not d.agrees)
-        self.workspace.warnings += (f"{contender.label} on {backend.name}: {remark}" for remark in remarks)
-        build_seconds = ready.build.seconds if ready.build else None
+        self.workspace.warnings += (f"{subject.label} on {backend.name}: {remark}" for remark in remarks)
         return BenchRow(
-            model=contender.label,
+            model=subject.label,
             backend=backend.name,
             sizes=case.sizes,
-            problem=entry.problem,
-            latency=entry.latency,
-            load_seconds=entry.load_seconds + (build_seconds or 0) if entry.latency else build_seconds,
+            problem=timing.problem,
+            latency=timing.latency,
+            load_seconds=timing.load_seconds + (ready.build_seconds or 0) if timing.latency else ready.build_seconds,
             outputs=tuple(differences),
             kernels=ready.kernels,
-            kernel_kinds=Counter(kernel.kind for kernel in ready.build.layers) if ready.build else {},
-            cuda_graph=entry.captured,
+            kernel_kinds=ready.kernel_kinds,
+            cuda_graph=timing.captured,
         )
 
     def _layers(self, row: BenchRow, backend: Backend, loader: Loader, feed: Feed) -> tuple[Layer, ...]:

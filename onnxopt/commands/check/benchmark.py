@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from onnxopt.commands.bench import BenchResult, BenchRow, bench
-from onnxopt.commands.bench.results import environment
+from onnxopt.commands.bench.results import BenchResult, BenchRow, environment
+from onnxopt.commands.bench.run import bench
 from onnxopt.commands.check import config
 from onnxopt.commands.check.staging import optimize_entry, session_of
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
@@ -47,7 +47,7 @@ def bench_configured(*, threads: int = 1, progress: Progress | None = None, **se
                 own = {key: entry.settings[key] for key in ("rtol", "atol") if key in entry.settings}
                 result = bench(
                     [original, optimized], inputs=session.given, dims=session.asked_sizes(),
-                    custom_op_libs=session.feeding.libraries, threads=threads, progress=progress, **own | settings,
+                    custom_op_libs=session.options.libraries, threads=threads, progress=progress, **own | settings,
                 )  # fmt: skip
         except BackendUnavailableError:
             raise

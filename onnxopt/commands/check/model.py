@@ -29,13 +29,12 @@ from onnxopt.data import sizes_of
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.interface import precision_of
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
-from onnxopt.optimizer.verification.branches import has_branches, with_every_branch
+from onnxopt.optimizer.branches import has_branches, with_every_branch
 from onnxopt.runtime import timing
 from onnxopt.runtime.comparison import Difference, Tolerance, coarsest, compare_outputs, is_blank, worst
-from onnxopt.runtime.contest import contest
 from onnxopt.runtime.isolation import notify
 from onnxopt.runtime.ort import OrtRunner
-from onnxopt.runtime.recording import record, replay
+from onnxopt.runtime.recording import Coverage, replay
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
@@ -93,23 +92,22 @@ class _Job:
     def update(self) -> None:
         """A model that fails its own golden gets none, and keeps the one that it had."""
         try:
-            recording = record(self.original, self.generator)
-            self.session.warn_once(recording.refused)
+            reference = self.session.record(self.original, self.generator, Coverage(other_sizes=True, switches=True))
         except RunError as error:
             cause = str(error).rstrip(".")
             raise InputError(f"The model cannot be run: {cause}. It may need 'inputs', 'shape' or 'dim'.") from error
         if has_branches(self.session.model):
-            recording = with_every_branch(recording, self.original, self.generator, self.session.child, notify)
-        self.result.notes += [f"No feed of the golden takes {branch}." for branch in recording.branches_not_run]
-        if recording.unstable:
+            reference = with_every_branch(reference, self.generator, self.session)
+        self.result.notes += [f"No feed of the golden takes {branch}." for branch in reference.branches_not_run]
+        if reference.random:
             raise InputError(
-                f"The output {recording.unstable[0]!r} changes from run to run, so it has no golden. "
+                f"The output {reference.random[0]!r} changes from run to run, so it has no golden. "
                 "List the other outputs under 'outputs' in the configuration."
             )
         previous = None
         with contextlib.suppress(InputError):
             previous = goldens.read(self.entry.golden)
-        fresh = [Case(case.feed, case.outputs) for case in recording.cases]
+        fresh = [Case(case.feed, case.outputs) for case in reference.cases]
         cases = (
             previous.cases if previous and len(previous.cases) >= len(fresh) and self._still_holds(previous) else fresh
         )
@@ -230,7 +228,9 @@ class _Job:
             return
         load = functools.partial(OrtRunner, threads=1, custom_op_libs=self.generator.custom_op_libs)
         loaders = [functools.partial(load, model) for model in (self.original, self.optimized)]
-        original, optimized = (entry.latency for entry in contest(loaders, feed, timing.Schedule(_TIMING_SECONDS)))
+        original, optimized = (
+            entry.latency for entry in timing.time_models(loaders, feed, timing.Schedule(_TIMING_SECONDS))
+        )
         assert original and optimized
         result.timing = Timing(original, optimized, timing.speedup(optimized, original), limit)
         result.failures += structure.too_slow(result.timing)

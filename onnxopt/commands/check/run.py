@@ -18,10 +18,9 @@ from onnxopt.commands.check import config as configs
 from onnxopt.commands.check.config import Config, Entry
 from onnxopt.commands.check.model import check_model
 from onnxopt.commands.check.results import CheckResult, Failure, ModelCheck
-from onnxopt.data.generator import HANG_SECONDS
 from onnxopt.errors import InputError
 from onnxopt.options import StrPath
-from onnxopt.runtime.isolation import Child, Progress, patiently
+from onnxopt.runtime.isolation import HANG_SECONDS, Child, Progress, patiently
 from onnxopt.storage.files import editing
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from onnxopt.analysis.cost.processors import PORTABLE
 from onnxopt.commands.check.config import Entry, locate
-from onnxopt.optimizer.job import Job
 from onnxopt.optimizer.results import OptimizeResult
+from onnxopt.optimizer.run import run
 from onnxopt.options import FLAGS, Options
 from onnxopt.runtime.isolation import Progress
 from onnxopt.session import Session
@@ -41,4 +41,4 @@ def session_of(entry: Entry, progress: Progress | None) -> Session:
 
 def optimize_entry(entry: Entry, session: Session) -> OptimizeResult:
     """The result is saved in the scratch folder."""
-    return Job(session, options_of(entry)).run(session.new_folder() / "optimized.onnx")
+    return run(session, options_of(entry), session.new_folder() / "optimized.onnx")

@@ -16,26 +16,25 @@ from onnxopt.arguments import unknown_name
 from onnxopt.commands.partition import bounds, pieces
 from onnxopt.commands.partition.cutter import Cutter
 from onnxopt.data.generator import InputGenerator
-from onnxopt.data.interface import precision_of
+from onnxopt.data.ranges import Ranges
 from onnxopt.errors import InputError, OnnxoptError
 from onnxopt.graph import Model, label, load, outermost
 from onnxopt.graph.dimensions import sizes_by_symbol
 from onnxopt.graph.files import left_over
-from onnxopt.optimizer.job import Job
-from onnxopt.optimizer.verification import MismatchError, Verification, Verifier
-from onnxopt.optimizer.verification.branches import has_branches
+from onnxopt.optimizer.run import run
+from onnxopt.optimizer.verification import Verification, Verifier, start_reference
 from onnxopt.options import InputOptions, Inputs, Options, StrPath
+from onnxopt.runtime.backend import MismatchError
 from onnxopt.runtime.chain import MANIFEST, Link, Manifest
 from onnxopt.runtime.comparison import Tolerance
 from onnxopt.runtime.isolation import Progress
-from onnxopt.runtime.recording import Recording
+from onnxopt.runtime.reference import Reference
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
 from onnxopt.storage.files import atomic_write, relative_path
 from onnxopt.targets.tensorrt.build import ranges_of, unasked_sizes
 from onnxopt.targets.tensorrt.limits import Blocker, find_blockers
-from onnxopt.targets.tensorrt.runtime import profiles
 from onnxopt.targets.tensorrt.runtime.edition import find_edition
 from onnxopt.targets.tensorrt.runtime.options import Span
 from onnxopt.targets.tensorrt.target import TensorRt
@@ -84,14 +83,14 @@ def _excluded(model: Model, wanted: Sequence[str]) -> list[Blocker]:
     return found
 
 
-def _examples(recording: Recording, generator: InputGenerator, ranges: profiles.Ranges) -> list[Feed]:
+def _examples(reference: Reference, generator: InputGenerator, ranges: Ranges) -> list[Feed]:
     """The feeds that the engines must accept: the first, the given ones, and one at each end of the given ranges."""
-    first = recording.cases[0]
+    first = reference.cases[0]
     ends = [generator.resized(first.feed, sizes) for sizes in ranges.sizes if not sizes.items() <= first.sizes.items()]
     for feed in ends:
         if conflict := generator.conflict(feeds.sizes_of(generator.specs, feed), feed):
             raise InputError(f"{conflict} Give other sizes.")
-    return generator.with_corners([first.feed, *(case.feed for case in recording.cases if not case.generated), *ends])
+    return generator.with_corners([first.feed, *(case.feed for case in reference.cases if not case.generated), *ends])
 
 
 def _cut_sizes(dims: Mapping[str, int | Sequence[int]], specs: Sequence[feeds.InputSpec]) -> dict[str, Sequence[int]]:
@@ -146,27 +145,25 @@ def partition(
     with tempfile.TemporaryDirectory(prefix=".onnxopt-", dir=folder.parent) as staged, session:
         job = _Partitioning(session, options, Tolerance(rtol, atol))
         whole, faults = job.optimized() if optimize else (session.file, ())
-        return job.run(whole, faults, exclude, min_size, Path(staged), folder)
+        return job.cut(whole, faults, exclude, min_size, Path(staged), folder)
 
 
 class _Partitioning:
     def __init__(self, session: Session, options: EngineOptions, tolerance: Tolerance) -> None:
         self._session, self._options = session, options
-        self._tolerance = dataclasses.replace(tolerance, precision=precision_of(session.model))
-        dims = session.feeding.dims or {}
+        self._tolerance = tolerance
+        dims = session.options.dims or {}
         self._cut_sizes = _cut_sizes(dims, session.specs)
         of_inputs = {name: sizes for name, sizes in dims.items() if name not in self._cut_sizes}
-        session.feeding = dataclasses.replace(session.feeding, dims=of_inputs)
+        session.options = dataclasses.replace(session.options, dims=of_inputs)
         self._ranges = ranges_of(session)
         self._generator = session.generator(self._ranges.typical)
         self._edition = find_edition(options.device)
-        self._verifier = Verifier(
-            session.child, session.file, self._generator, session.progress, has_branches(session.model)
-        )
-        if isinstance(recording := self._verifier.recording, RunError):
-            raise InputError(f"Cannot run {session.file}: {recording}\nGive real --inputs, or sizes with --shape.")
-        self._recording = recording
-        session.warn_once(recording.refused)
+        self._verifier = Verifier(session, start_reference(session, self._generator), tolerance)
+        if isinstance(reference := self._verifier.reference(), RunError):
+            raise InputError(f"Cannot run {session.file}: {reference}\nGive real --inputs, or sizes with --shape.")
+        self._reference = reference.tied()
+        session.warn_once(reference.refused.values())
 
     def optimized(self) -> tuple[Path, Sequence[str]]:
         """The whole model, and what TensorRT was seen to get wrong in it."""
@@ -174,12 +171,12 @@ class _Partitioning:
         options = Options(
             target=TensorRt.name, processor=PORTABLE, rtol=self._tolerance.rtol, atol=self._tolerance.atol
         )
-        result = Job(session.fed_with([case.feed for case in self._recording.cases]), options).run(path)
+        result = run(session.fed_with(self._reference.samples()), options, path)
         session.warnings += result.warnings
         engine = result.verification.tensorrt
         return path, engine.wrong if engine else ()
 
-    def run(
+    def cut(
         self, model: Path, faults: Sequence[str], exclude: Sequence[str], min_size: int, staged: Path, folder: Path
     ) -> PartitionResult:
         warnings = self._session.warnings
@@ -196,7 +193,7 @@ class _Partitioning:
         warnings += (warning for _, _, build in made if build for warning in build.warnings)
         links = [dataclasses.replace(link, kernels=build.kernels if build else None) for _, link, build in made]
         verification = self._verify_and_publish(links, staged, folder)
-        warnings += unasked_sizes(self._generator, self._recording.cases[0].sizes)
+        warnings += unasked_sizes(self._generator, self._reference.cases[0].sizes)
         if verification.reason:
             warnings.append(f"Not verified: {verification.reason}")
         if not any(build for _, _, build in made):
@@ -211,7 +208,7 @@ class _Partitioning:
         return PartitionResult(folder / MANIFEST, str(self._edition), results, blockers, verification, warnings)
 
     def _cutter(self, whole: Model, staged: Path) -> Cutter:
-        examples = _examples(self._recording, self._generator, self._ranges)
+        examples = _examples(self._reference, self._generator, self._ranges)
         sizes = [feeds.sizes_of(self._session.specs, feed) for feed in examples]
         greatest = {name: max(each.get(name, 0) for each in sizes) for name in sizes[0]}
         limits = bounds.UpperBounds(whole.graph, sizes_by_symbol(whole.graph, greatest))
@@ -221,7 +218,7 @@ class _Partitioning:
         session = self._session
         manifest = Manifest(
             original=relative_path(session.file.resolve(), folder.resolve()),
-            sizes=self._recording.cases[0].sizes,
+            sizes=self._reference.cases[0].sizes,
             inputs=[spec.name for spec in session.specs],
             outputs=list(dict.fromkeys(info.name for info in session.model.graph.output_infos)),
             pieces=links,
@@ -229,7 +226,7 @@ class _Partitioning:
         try:
             with atomic_write(staged / MANIFEST) as stream:
                 stream.write(manifest.to_json())
-            verification = self._verifier.check(staged, self._tolerance)
+            verification = self._verifier.check(staged)
             session.warnings += map(left_over, pieces.publish(staged, folder, session.model))
         except MismatchError as error:
             raise OnnxoptError(f"The chain was not saved, because {error}. Try --no-optimize.") from error

@@ -44,7 +44,7 @@ class Cutter:
     def write(self, parts: Sequence[Part]) -> Iterator[tuple[Link, BuildResult | None]]:
         assert self.model.path
         session, probe = self.session, self.session.new_folder() / "probe.onnx"
-        seen = pieces.observe(self.model, parts, self.examples, session.feeding.libraries, session.child, probe)
+        seen = pieces.observe(self.model, parts, self.examples, session.options.libraries, session.child, probe)
         infos, names = pieces.declarations(self.model, parts, seen[0]), pieces.size_names(parts)
         for index, part in enumerate(parts):
             file, inputs = self.folder / f"piece{index}.onnx", pieces.names(part.inputs)

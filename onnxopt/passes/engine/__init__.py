@@ -20,8 +20,6 @@ and the affected nodes go to the front of the worklist.
     edits         wires a replacement in, and reads from the journal what that affected
     worklist      the nodes to visit, and the rules for each operator
     precedents    spares a costly trial where like blocks have refused it
-    review        puts a doubtful rewrite to a referee, who may measure it
-    blocks        copies its surroundings for that
     limits        fuel and banned rewrites, which find and avoid a wrong one
     trace         records each step
     outcome       what a run reports

@@ -7,7 +7,6 @@ from collections.abc import Collection, Sequence
 from onnxopt.graph import Node
 from onnxopt.passes.engine.limits import Limits
 from onnxopt.passes.engine.outcome import Outcome, RewriteKey
-from onnxopt.passes.engine.review import Referee, Review
 from onnxopt.passes.engine.trace import Trace
 from onnxopt.passes.engine.transactions import Transactions
 from onnxopt.passes.engine.worklist import RuleIndex, Worklist
@@ -18,8 +17,7 @@ class Engine:
     """Rewrites one model, stage by stage, and keeps the `outcome`.
 
     `selected` are the passes that a rule may enable. With `trace`, the outcome lists every step. After `fuel`
-    top-level rewrites only mandatory stages go on, and a rewrite whose key is `banned` is refused. A `referee` has
-    the last word on doubtful rewrites.
+    top-level rewrites only mandatory stages go on, and a rewrite whose key is `banned` is refused.
     """
 
     def __init__(
@@ -30,7 +28,6 @@ class Engine:
         trace: bool = False,
         fuel: int | None = None,
         banned: Collection[RewriteKey] = (),
-        referee: Referee | None = None,
     ) -> None:
         self.rw = rw
         self.outcome = Outcome()
@@ -38,8 +35,7 @@ class Engine:
         self._trace = Trace() if trace else None
         self._limits = Limits(self.outcome, fuel, banned)
         self._limits.number_nodes(self._graph)
-        self._review = Review(rw, referee) if referee else None
-        self._transactions = Transactions(rw, selected, self.outcome, self._limits, self._trace, self._review)
+        self._transactions = Transactions(rw, selected, self.outcome, self._limits, self._trace)
         self._at_fixpoint: set[Pass] = set()
         """The passes that have nothing to do on the model as it is."""
         self._order: list[Node] | None = None
@@ -60,14 +56,6 @@ class Engine:
         if self._trace:
             self.outcome.steps = self._trace.steps()
         return has_fired
-
-    def hear_appeals(self, passes: Sequence[Pass], canonicalizers: Sequence[Pass]) -> None:
-        """Run the passes once more, and keep what the referee finds to pay although the estimate does not."""
-        assert self._review
-        self._review.hears_appeals = True
-        self._at_fixpoint.difference_update(passes)
-        self.run(passes, canonicalizers)
-        self._review.hears_appeals = False
 
     def infer_again(self) -> None:
         """Rewrites keep the types that they planned for, and inference may now know better ones."""

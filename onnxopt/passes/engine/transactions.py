@@ -13,7 +13,6 @@ from onnxopt.passes.engine.edits import affected_nodes, outgrows_constants, subs
 from onnxopt.passes.engine.limits import Limits
 from onnxopt.passes.engine.outcome import Outcome
 from onnxopt.passes.engine.precedents import Precedents
-from onnxopt.passes.engine.review import Review
 from onnxopt.passes.engine.trace import Application, Costs, Trace
 from onnxopt.passes.engine.worklist import RuleIndex, Worklist
 from onnxopt.passes.invariants import Change, Invariant, KernelsExist, LoadingSurvives, PinsSurvive, SparsitySurvives
@@ -21,7 +20,6 @@ from onnxopt.passes.invariants.growth import steeper_growth
 from onnxopt.passes.rules import Pass, Refusal, Rewrite, Rewriter, Rule
 
 _COSTS_NO_LESS = Refusal("the cost would not fall")
-_MEASURED_SLOWER = Refusal("it measured slower on this machine")
 _COPIES_A_CONSTANT = Refusal("a large constant would be copied")
 _BANNED = Refusal("it is banned, because it gave a wrong result")
 _REFUSED_ELSEWHERE = Refusal("it did not pay in the blocks that are built alike")
@@ -49,7 +47,6 @@ class Transactions:
         outcome: Outcome,
         limits: Limits,
         trace: Trace | None,
-        review: Review | None,
     ) -> None:
         self._rw = rw
         self._journal = rw.model.graph.journal
@@ -57,7 +54,6 @@ class Transactions:
         self._outcome = outcome
         self._limits = limits
         self._trace = trace
-        self._review = review
         self.ledger: Ledger | None = None
         """Kept only while a stage has a cost-guarded pass."""
         self._nested_invariants: tuple[Invariant, ...] = (
@@ -182,19 +178,9 @@ class Transactions:
 
     def _objection(self, application: Application, start: _Savepoint, nested: bool) -> Refusal | None:
         """Why the edits since the savepoint may not stay, if they may not."""
-        p, rule, root = application
-        ledger, checkpoint = self.ledger, start.checkpoint
-        pays = not (ledger and checkpoint) or ledger.has_improved(checkpoint, not nested)
-        review = self._review if self._review and not nested and self._review.covers(p) else None
-        if not pays and not (review and review.hears_appeals):
+        if self.ledger and start.checkpoint and not self.ledger.has_improved(start.checkpoint, not nested):
             return _COSTS_NO_LESS
-        if objection := self._broken_invariant(p, rule, start, nested):
-            return objection
-        if not (review and ledger and checkpoint):
-            return None if pays else _COSTS_NO_LESS
-        if review.keeps(self._limits.key(p, rule, root), ledger, checkpoint, start.mark, pays):
-            return None
-        return _MEASURED_SLOWER if pays else _COSTS_NO_LESS
+        return self._broken_invariant(application.of_pass, application.rule, start, nested)
 
     def _broken_invariant(self, p: Pass, rule: Rule, start: _Savepoint, nested: bool) -> Refusal | None:
         if p.cost_guarded and outgrows_constants(self._journal, start.mark, rule.growth):

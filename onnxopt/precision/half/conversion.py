@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import shutil
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,32 +12,22 @@ import numpy as np
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.data.generator import InputGenerator
 from onnxopt.errors import InputError, OnnxoptError
-from onnxopt.graph import Array, Model, Node, enclosing, label, save
+from onnxopt.graph import Array, Model, Node, enclosing, label
 from onnxopt.precision.half import policy, recast
 from onnxopt.precision.half.formats import FORMATS, Format
 from onnxopt.precision.half.ranges import measure_ranges
-from onnxopt.precision.half.rounding import IGNORED, Measured, Measurement, Reference, Unmeasured
 from onnxopt.precision.request import Request
 from onnxopt.precision.search import Levels, Problem, search
-from onnxopt.runtime.isolation import Progress
-from onnxopt.runtime.quality import resolve_kinds, with_measures
-from onnxopt.runtime.recording import replay
+from onnxopt.precision.validation import IGNORED, NAMED, NEEDED, Kept, Unmeasured, ValidationSet
+from onnxopt.runtime.quality import Quality
+from onnxopt.runtime.recording import Coverage, replay
+from onnxopt.runtime.reference import Trial
 from onnxopt.runtime.runner import Outputs, RunError
 from onnxopt.session import Session
 from onnxopt.targets.ort_cpu.limits import cpu_gaps
 
 MAX_TRIALS = 64
-NEEDED = "the error would be too large otherwise"
-NAMED = "--keep names it"
-
-
-@dataclass(frozen=True)
-class Kept:
-    """A node that stays in fp32."""
-
-    node: str
-    op: str
-    reason: str
+_SILENT = "it is empty, all but zero or not finite on these inputs"
 
 
 @dataclass(frozen=True)
@@ -56,26 +45,42 @@ class Conversion:
     """
     cosine: float | None
     """The least cosine of those outputs, as `Quality` defines it."""
-    outputs: Sequence[Measured] = ()
+    outputs: Sequence[Quality] = ()
     """Each output that was measured, by itself."""
     unmeasured: Sequence[Unmeasured] = ()
     """The others, of which the figures say nothing."""
 
 
-class _Bench:
+class Measurement(NamedTuple):
+    measured: Sequence[Quality]
+    unmeasured: Sequence[Unmeasured]
+
+
+class _Trials:
     """Runs variants of one model in a child process, and holds them against the model as it came."""
 
     def __init__(self, model: Model, generator: InputGenerator, request: Request, session: Session) -> None:
-        self.model, self.libs, self.child = model, generator.custom_op_libs, session.child
-        self.file = session.new_folder() / "model.onnx"
-        kinds = resolve_kinds(request.kinds, [info.name for info in model.graph.output_infos])
-        save(model, self.file)
-        self.reference = Reference(session.record(self.file, generator), session.output_facts, kinds)
-        with_measures(self.reference.metrics, request.bounds)
+        self.model, self._session = model, session
+        coverage = Coverage(other_sizes=True, switches=True)
+        self._validation = ValidationSet.record(model, generator, coverage, request, session)
+        self._faint = self._validation.reference.faint_outputs()
 
-    def run(self) -> list[Outputs]:
-        save(self.model, self.file)
-        return self.child.call(replay, self.file, [case.feed for case in self.reference.cases], False, self.libs)
+    def outputs(self) -> list[Outputs]:
+        """Of the model as it is now, on each sample."""
+        reference, session = self._validation.reference, self._session
+        with session.saved(self.model) as file:
+            return session.child.call(replay, file, reference.samples(), False, reference.libraries)
+
+    def measure(self, title: str) -> Measurement:
+        """Of the model as it is now. An output that stays all but zero proves nothing."""
+        with self._session.saved(self.model) as file:
+            found = self._validation.measure(Trial(file, title), self._session)
+        measured = [output for output in found if output.error or output.output not in self._faint]
+        reasons = {each.output: each.reason for each in self._validation.unmeasured}
+        reasons |= {name: _SILENT for name in self._faint if name not in reasons or "empty" in reasons[name]}
+        names = [info.name for info in self.model.graph.output_infos]
+        is_measured = {output.output for output in measured}
+        return Measurement(measured, [Unmeasured(name, reasons[name]) for name in names if name not in is_measured])
 
 
 class _Choice(NamedTuple):
@@ -89,10 +94,10 @@ class _Choice(NamedTuple):
 class _Search(Problem):
     """Each node has two forms, 16 bits and fp32. Their errors do not add up, since one overflow spoils everything."""
 
-    def __init__(self, bench: _Bench, rules: policy.Policy, request: Request, report: Progress) -> None:
-        self.bench, self.rules, self.request, self.report = bench, rules, request, report
+    def __init__(self, trials: _Trials, rules: policy.Policy, request: Request) -> None:
+        self.runs, self.rules, self.request = trials, rules, request
         self.to = FORMATS[request.precision]
-        self.spared = policy.fragile_ends(bench.model, rules, self.to) if request.convert_io else {}
+        self.spared = policy.fragile_ends(trials.model, rules, self.to) if request.convert_io else {}
         self.trials: dict[frozenset[Node], Measurement | None] = {}
         worthwhile = policy.worthwhile(rules.candidates)
         self._sites = [node for node in rules.candidates if node in worthwhile]
@@ -102,25 +107,24 @@ class _Search(Problem):
         """The outputs with these nodes converted. None if a run fails, as when a rounded value becomes an index."""
         if low not in self.trials:
             numbered = f", trial {len(self.trials) + 1}" if self.trials else ""
-            self.report(f"Measuring the error in {self.to.name}{numbered}")
             try:
-                self.trials[low] = self._measure(low)
+                self.trials[low] = self._measure(low, f"Measuring the error in {self.to.name}{numbered}")
             except RunError:
                 self.trials[low] = None
         return self.trials[low]
 
-    def _measure(self, low: frozenset[Node]) -> Measurement:
+    def _measure(self, low: frozenset[Node], title: str) -> Measurement:
         """A GPU rounds every value, and the CPU provider only some. Each output counts where it comes out worse."""
-        model, reference = self.bench.model, self.bench.reference
+        model = self.runs.model
         with recast.tentatively(model):
             recast.convert(model, low, self.rules.masks, self.to, interface=self.request.convert_io, spared=self.spared)
             with recast.tentatively(model):
                 recast.simulate(model, self.to)
-                rounded = reference.measure(self.bench.run())
+                rounded = self.runs.measure(title)
             if not low or cpu_gaps not in self.to.runtimes or not self._is_inside(rounded):
                 return rounded
-            as_saved = reference.measure(self.bench.run())
-        worst: dict[str, Measured] = {}
+            as_saved = self.runs.measure(title)
+        worst: dict[str, Quality] = {}
         for output in (*rounded.measured, *as_saved.measured):
             worst[output.output] = max(worst.get(output.output, output), output, key=self.request.used)
         return Measurement([*worst.values()], [each for each in rounded.unmeasured if each.output not in worst])
@@ -161,7 +165,7 @@ class _Search(Problem):
         raise OnnxoptError(f"Even with every node in fp32 the error is {error:.3g}. {remedy}")
 
 
-def _counted(measurement: Measurement, request: Request) -> list[Measured]:
+def _counted(measurement: Measurement, request: Request) -> list[Quality]:
     """The outputs that a conversion's one `error` and `cosine` speak of."""
     return [output for output in measurement.measured if output.changed is None or request.max_error is not None]
 
@@ -172,15 +176,13 @@ def _plan(
     to = FORMATS[request.precision]
     named = {node: NAMED for node in model.graph.walk() if label(node) in kept}
     try:
-        bench = _Bench(model, generator, request, session)
-        rules = policy.assess(model, to, measure_ranges(model, bench.run), named)
+        trials = _Trials(model, generator, request, session)
+        rules = policy.assess(model, to, measure_ranges(model, trials.outputs), named)
     except RunError as error:
         rules = policy.assess(model, to, {}, named)
         unmeasured = _all_outputs(model, f"ONNX Runtime cannot run the model ({error})")
         return rules, _Choice(policy.worthwhile(rules.candidates), set(), unmeasured)
-    choice = _Search(bench, rules, request, session.say).choose()
-    shutil.rmtree(bench.file.parent, ignore_errors=True)
-    return rules, choice
+    return rules, _Search(trials, rules, request).choose()
 
 
 def _all_outputs(model: Model, reason: str) -> Measurement:
@@ -225,9 +227,9 @@ def _count_casts(model: Model) -> int:
 
 def convert(
     model: Model, request: Request, generator: InputGenerator, session: Session, named: Collection[str] = ()
-) -> Conversion:
-    """Convert a model in place, judging by the generator's feeds. The nodes with the `named` labels stay in fp32."""
-    to, warnings = FORMATS[request.precision], session.warnings
+) -> tuple[Conversion, list[str]]:
+    """Convert a model in place, and return what was done and the warnings. The `named` nodes stay in fp32."""
+    to = FORMATS[request.precision]
     session.say(f"Finding the ranges of values for {to.name}")
     Shapes(model)
     rules, choice = _plan(model, request, generator, session, named)
@@ -240,22 +242,16 @@ def convert(
 
     reasons = {**rules.kept, **dict.fromkeys(choice.held, NEEDED)}
     kept = [Kept(label(node), node.op, reasons[node]) for node in model.graph.walk() if node in reasons]
-    warnings += _measurement_warnings(measurement, choice.low, to)
+    warnings = list(_measurement_warnings(measurement, choice.low, to))
     if not generator.given and measurement.measured:
         warnings.append(f"The ranges for {to.name} come from generated inputs. Real --inputs are safer.")
     if not choice.low and not _computes_in(model, to):
         warnings.append(f"No node computes in {to.name}" + (f": {kept[0].reason}." if kept else "."))
-    spared = policy.fragile_ends(model, rules, to) if request.convert_io else {}
-    for name, content in spared.items():
-        warnings.append(f"--convert-io leaves {name!r} in fp32. It may hold {content}, which {to.name} would lose.")
-
     casts = _count_casts(model)
-    recast.convert(model, choice.low, rules.masks, to, interface=request.convert_io, spared=spared)
-    if request.convert_io:
-        recast.convert_interface(model, to, spared)
-    model.graph.journal.edits.clear()
+    for name, content in _write(model, choice.low, rules, request).items():
+        warnings.append(f"--convert-io leaves {name!r} in fp32. It may hold {content}, which {to.name} would lose.")
     counted = _counted(measurement, request)
-    return Conversion(
+    conversion = Conversion(
         precision=to.name,
         converted=len(choice.low),
         kept=kept,
@@ -265,3 +261,23 @@ def convert(
         outputs=measurement.measured,
         unmeasured=measurement.unmeasured,
     )
+    return conversion, warnings
+
+
+def convert_by_structure(model: Model, request: Request, named: Collection[str] = ()) -> None:
+    """Convert a model in place without running it. The result is for counting kernels, since its error is unknown."""
+    to = FORMATS[request.precision]
+    Shapes(model)
+    rules = policy.assess(model, to, {}, {node: NAMED for node in model.graph.walk() if label(node) in named})
+    _write(model, policy.worthwhile(rules.candidates), rules, request)
+
+
+def _write(model: Model, low: frozenset[Node], rules: policy.Policy, request: Request) -> Mapping[str, str]:
+    """Returns the inputs and outputs that --convert-io has spared, and what each may hold."""
+    to = FORMATS[request.precision]
+    spared = policy.fragile_ends(model, rules, to) if request.convert_io else {}
+    recast.convert(model, low, rules.masks, to, interface=request.convert_io, spared=spared)
+    if request.convert_io:
+        recast.convert_interface(model, to, spared)
+    model.graph.journal.edits.clear()
+    return spared

@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from onnxopt.graph import Array
 from onnxopt.precision.half.recast import tentatively
-from onnxopt.precision.quantization import instruments, runs
+from onnxopt.precision.quantization import instruments
 from onnxopt.precision.quantization.forms import Border, Form, Offer, Quantizer
-from onnxopt.precision.quantization.runs import Exam
-from onnxopt.precision.quantization.samples import spread
 from onnxopt.precision.quantization.sites import Site
 from onnxopt.precision.request import Request
 from onnxopt.precision.search import Levels, Move, Problem
+from onnxopt.precision.validation import ValidationSet
 from onnxopt.runtime.isolation import progress_bar
 from onnxopt.runtime.quality import Quality
+from onnxopt.runtime.reference import Trial
 from onnxopt.session import Workspace
 
 # The share of the allowed squared error that a choice may use. Other inputs will do somewhat worse than ours.
@@ -27,7 +25,7 @@ _SHARE = 0.8
 _SIZE_WORTH = {"int8": 0.25, "fp8": 0.25, "int4": 4}
 """Of all the weights' bytes, against all the sites' time."""
 _BLAME_OPERATIONS = 7e11  # for the runs that measure each site's error, which take about 10 s
-_BLAME_FEEDS, _BLAME_TEMPERATURE = (1, 8), 3
+_BLAME_SAMPLES, _BLAME_TEMPERATURE = (1, 8), 3
 _REFINING_OPERATIONS = 8e11  # for the trials that take moves back
 _REFINEMENTS, _WORTH_REFINING = (2, 6), 0.7
 
@@ -37,25 +35,23 @@ def used(outputs: Sequence[Quality], request: Request) -> Array:
     return np.array([request.used(output) for output in outputs])
 
 
-@dataclass(frozen=True)
-class Exams:
-    calibration: Exam
-    held_back: Exam
-
-
 class Choice(Problem):
-    """A trial passes only if the feeds that were held back agree, but they have no say in which sites climb."""
+    """A trial passes only if the held-back samples agree too, but they have no say in which sites climb."""
 
     def __init__(
         self,
         quantizer: Quantizer,
         offers: Sequence[Offer],
         borders: Sequence[Border],
-        exams: Exams,
+        in_trials: ValidationSet,
+        held_back: ValidationSet,
         request: Request,
         workspace: Workspace,
+        *,
+        is_simulated: bool,
     ) -> None:
-        self._quantizer, self._exams, self._request, self._workspace = quantizer, exams, request, workspace
+        self._in_trials, self._held_back, self._is_simulated = in_trials, held_back, is_simulated
+        self._quantizer, self._request, self._workspace = quantizer, request, workspace
         self._model, self._groups = quantizer.model, _grouped(offers)
         """What the search calls its sites."""
         self.heights = [len(group[0].forms) for group in self._groups]
@@ -94,21 +90,24 @@ class Choice(Problem):
         title = f"Measuring the error in {self._request.precision}, trial {len(self._trials) + 1}"
         with tentatively(self._model):
             self._quantizer.write(self.forms(levels), self._rounding)
-            with instruments.saved(self._model, self._workspace) as file:
-                errors = used(self._grade(file, self._exams.calibration, title), self._request) / _SHARE
+            with self._workspace.saved(self._model) as file:
+                errors = (
+                    used(
+                        self._in_trials.measure(Trial(file, title, True, self._is_simulated), self._workspace),
+                        self._request,
+                    )
+                    / _SHARE
+                )
                 if errors.max() > 1:
                     return errors
-                self.held_back[levels] = self._grade(file, self._exams.held_back, title)
+                self.held_back[levels] = self._held_back.measure(Trial(file, title, True), self._workspace)
         return np.maximum(errors, used(self.held_back[levels], self._request) / _SHARE)
 
     def _rounding(self, done: float) -> None:
         self._workspace.say(f"Rounding the weights {progress_bar(done)}")
 
-    def _grade(self, file: Path, exam: Exam, title: str) -> list[Quality]:
-        return self._workspace.child.call(runs.grade, file, exam, title, progress=self._workspace.progress)
-
     def may_refine(self, errors: Array, trials: int) -> bool:
-        affordable = _REFINING_OPERATIONS / len(self._exams.calibration.feeds) / self._operations
+        affordable = _REFINING_OPERATIONS / len(self._in_trials.reference.cases) / self._operations
         return bool(trials < np.clip(affordable, *_REFINEMENTS) and errors.max() < _WORTH_REFINING)
 
     def blame(self) -> Sequence[Array]:
@@ -117,19 +116,21 @@ class Choice(Problem):
     @functools.cached_property
     def _blame(self) -> list[Array]:
         """Each site's first form is measured, and the others follow from that by their predicted noise."""
-        groups, exam, workspace = self._groups, self._exams.calibration, self._workspace
+        groups, workspace = self._groups, self._workspace
         affordable = _BLAME_OPERATIONS / len(groups) / self._operations
-        feeds = spread(exam.feeds, int(np.clip(affordable, *_BLAME_FEEDS)))
-        metrics = {name: each.softened(_BLAME_TEMPERATURE) for name, each in exam.metrics.items()}
-        exam = replace(exam, feeds=feeds, metrics=metrics, margin=0)
+        few = self._in_trials.on(self._in_trials.reference.samples().spread(int(np.clip(affordable, *_BLAME_SAMPLES))))
+        metrics = {name: metric.softened(_BLAME_TEMPERATURE) for name, metric in few.metrics.items()}
+        settings = [{instruments.SWITCH: np.array(place)} for place in range(len(groups))]
         with (
             instruments.switched(self._model, [{offer.site: offer.forms[0] for offer in group} for group in groups]),
-            instruments.saved(self._model, self._workspace) as file,
+            self._workspace.saved(self._model) as file,
         ):
-            arguments = file, exam, instruments.SWITCH, len(groups)
-            graded = workspace.child.call(runs.grade_switched, *arguments, progress=workspace.progress)
+            trial = Trial(file, "Measuring each layer's error", True, self._is_simulated)
+            graded = workspace.child.call(
+                few.reference.qualities_with, trial, metrics, settings, progress=workspace.progress
+            )
         alone = np.array([used(outputs, self._request) for outputs in graded])
-        alone += 1e-4 * alone.mean(0) + 1e-12  # so few feeds may show no error where there is some
+        alone += 1e-4 * alone.mean(0) + 1e-12  # so few samples may show no error where there is some
         ratios = ([*(form.noise / first.forms[0].noise for form in first.forms), 0] for first, *_ in groups)
         return [np.outer(ratio, errors) for ratio, errors in zip(ratios, alone, strict=True)]
 

@@ -1,32 +1,18 @@
-"""Temporary edits of a model, which let one session of the runtime tell about all of its sites."""
+"""A temporary edit of a model, which lets one session of the runtime measure each site's own error."""
 
 from __future__ import annotations
 
 import contextlib
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
 from onnx import TensorProto, helper
 
-from onnxopt.graph import ABSENT, Graph, Model, Value, save
+from onnxopt.graph import ABSENT, Graph, Model, Value
 from onnxopt.precision.half.recast import tentatively
 from onnxopt.precision.quantization.forms import Form, Writer, sweep
 from onnxopt.precision.quantization.sites import Site
-from onnxopt.session import Workspace
 
 SWITCH = "onnxopt_site"
-
-
-@contextlib.contextmanager
-def saved(model: Model, workspace: Workspace) -> Iterator[Path]:
-    """The model as it is now. Its weights get a file of their own, which the runtime maps instead of parsing it."""
-    folder = workspace.new_folder()
-    try:
-        save(model, folder / "model.onnx", external_data=True)
-        yield folder / "model.onnx"
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -3,15 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from onnxopt.precision.half.conversion import Kept
-from onnxopt.precision.half.rounding import Unmeasured
+from onnxopt.precision.validation import Kept, Unmeasured
 from onnxopt.runtime.quality import Bounds, Quality
-
-
-class AbandonedError(Exception):
-    """Quantizing gains nothing inside the bound."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +20,7 @@ class Quantization:
     wide: Sequence[Kept] = ()
     """The others."""
     outputs: Sequence[Quality] = ()
-    """On the feeds that were held back."""
+    """On the samples that were held back."""
     unmeasured: Sequence[Unmeasured] = ()
     bounds: Bounds | None = None
     """None where `max_error` stands in for them."""
@@ -38,3 +33,7 @@ class Quantization:
     """The bytes of the weights, as a share of the input's."""
     contrib_operators: Sequence[str] = ()
     """Those of the domain com.microsoft that it added, which only ONNX Runtime has."""
+    warnings: Sequence[str] = field(default=(), repr=False)
+
+    def given_up(self, reason: str) -> Quantization:
+        return replace(self, abandoned=reason, forms={}, outputs=(), contrib_operators=())

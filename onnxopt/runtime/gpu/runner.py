@@ -23,7 +23,7 @@ import numpy as np
 from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.gpu.values import StreamBuffers
 from onnxopt.runtime.ort import OrtRunner
-from onnxopt.runtime.runner import Feed, Lap, LayerTime, Outputs, Runner, of_pieces
+from onnxopt.runtime.runner import Feed, LayerTime, Outputs, Runner, RunTime, of_pieces
 
 
 class Stage(abc.ABC):
@@ -121,10 +121,10 @@ class GpuRunner(Runner):
 
     def execute(self, feed: Feed) -> Outputs:
         self._loaded = None  # the caller may have changed the arrays
-        self.lap(feed)
+        self.timed_run(feed)
         return {name: copy.copy(self._buffers.input(name).read()) for name in self._outputs}
 
-    def lap(self, feed: Feed) -> Lap:
+    def timed_run(self, feed: Feed) -> RunTime:
         """As in trtexec, the clock runs from inputs in pinned memory to outputs in pinned memory."""
         for buffers in self._stages_of:
             if feed is not self._loaded:
@@ -142,7 +142,7 @@ class GpuRunner(Runner):
             buffers.stream.synchronize()
         latency = time.perf_counter() - start
         compute = statistics.fmean(sum(stage.seconds() for stage in stages) for stages in self._stages_of.values())
-        return Lap(latency, compute, runs=len(self._stages_of))
+        return RunTime(latency, compute, runs=len(self._stages_of))
 
     def profile(self, feed: Feed, runs: int = 5) -> list[LayerTime]:
         self.run(feed)

@@ -62,6 +62,10 @@ class Quality:
     overlap: float | None = None
     """The probability that both distributions share."""
     worst: Sequence[Part] = ()
+    changed: int | None = None
+    """For labels, how many elements differ on the sample where that share is greatest."""
+    elements: int | None = None
+    """For labels, how many elements that sample has."""
 
     def means(self) -> dict[str, float]:
         """The measures that apply, by name."""

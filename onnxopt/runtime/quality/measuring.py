@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -60,6 +61,7 @@ class _Tally:
         self._readings = [_ReadingErrors(reading) for reading in metric.readings]
         self._labels = LabelErrors()
         self._label_count, self._error = 0, 0.0
+        self._changes: list[tuple[int, int]] = []
         self._is_broken = False
         """Whether a sample gave another shape, or NaN or infinity in other places."""
 
@@ -71,7 +73,9 @@ class _Tally:
             self._is_broken |= math.isinf(error)
         elif self._metric.kind == "labels":
             self._label_count += expected.size
-            self._labels.add(expected.ravel(), actual.ravel(), (expected != actual).ravel())
+            is_wrong = (expected != actual).ravel()
+            self._labels.add(expected.ravel(), actual.ravel(), is_wrong)
+            self._changes.append((int(is_wrong.sum()), is_wrong.size))
         elif math.isinf(error):
             self._is_broken = True
         else:
@@ -99,4 +103,9 @@ class _Tally:
         lowest_parts = {part.measure: part for part in sorted(worst, key=Part.as_mean_error)}
         rows = self._readings[-1].rows if self._readings else self._label_count
         parts = [lowest_parts[name] for name in MEASURES if name in lowest_parts]
-        return Quality(self._name, self._metric.kind, rows, self._error, worst=parts, **lowest)
+        cosine, agreement, overlap = map(lowest.get, MEASURES)
+        found = Quality(self._name, self._metric.kind, rows, self._error, cosine, agreement, overlap, parts)
+        if not self._changes:
+            return found
+        changed, elements = max(self._changes, key=lambda counts: (counts[0] / counts[1], counts[1]))
+        return replace(found, changed=changed, elements=elements)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 import numpy as np
 
 from onnxopt.errors import InputError
-from onnxopt.graph.output_facts import OutputFacts
+from onnxopt.layout.output_facts import OutputFacts
 from onnxopt.runtime.quality.classes import ChoiceSurvey, Logits, TagSurvey
 from onnxopt.runtime.quality.metrics import Metric, Reading
 from onnxopt.runtime.quality.rows import Array, as_tensor, informative, is_float, table

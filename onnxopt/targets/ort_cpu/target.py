@@ -9,6 +9,7 @@ import numpy as np
 from onnx import helper
 
 from onnxopt.analysis.cost import CostModel
+from onnxopt.analysis.cost.processors import Processor, host_processor
 from onnxopt.graph import Builder, Value
 from onnxopt.passes.rules import Pass, Phase
 from onnxopt.targets.ort_cpu import (
@@ -28,6 +29,7 @@ from onnxopt.targets.target import Target
 
 if TYPE_CHECKING:
     from onnxopt.precision.quantization.forms import Quantizer
+    from onnxopt.session import Workspace
 
 
 class OrtCpu(Target):
@@ -36,7 +38,7 @@ class OrtCpu(Target):
     runtimes = (cpu_gaps,)
     precisions = ("fp32", "fp16", "int8", "int4")
     passes_after_quantizing = ("winograd", "linear-as-conv", "fill-blocks", "upsampled-conv")
-    plans_for_host = True
+    measures = True
     backends = ("ort-cpu",)
     passes_ahead = (
         Pass(
@@ -126,6 +128,16 @@ class OrtCpu(Target):
             optional=True,
         ),
     )
+
+    @staticmethod
+    def default_processor() -> str:
+        return host_processor()
+
+    @staticmethod
+    def host_rates(workspace: Workspace) -> Processor:
+        from onnxopt.targets.ort_cpu.probe import host_rates
+
+        return host_rates(workspace)
 
     @staticmethod
     def quantizer() -> type[Quantizer]:

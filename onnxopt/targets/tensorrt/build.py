@@ -10,6 +10,7 @@ from pathlib import Path
 from onnxopt.analysis.attention import attention_nodes
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.data.generator import InputGenerator
+from onnxopt.data.ranges import Ranges, read_ranges
 from onnxopt.errors import InputError
 from onnxopt.graph import Model, Node, label, load
 from onnxopt.precision.half.conversion import Conversion
@@ -20,11 +21,11 @@ from onnxopt.session import Session
 from onnxopt.targets.tensorrt.bisection import FailingSubgraph
 from onnxopt.targets.tensorrt.limits import PARTITION, Blocker, find_blockers
 from onnxopt.targets.tensorrt.runtime.builder import BuildError
+from onnxopt.targets.tensorrt.runtime.builder import Shapes as InputShapes
 from onnxopt.targets.tensorrt.runtime.edition import find_edition
 from onnxopt.targets.tensorrt.runtime.engines import build_engine
 from onnxopt.targets.tensorrt.runtime.kernels import Kernel, Listing
 from onnxopt.targets.tensorrt.runtime.options import Profile, Span
-from onnxopt.targets.tensorrt.runtime.profiles import Ranges, read_ranges
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def build_file(
     progress: Progress | None = None,
     *,
     ship: bool = False,
+    examples: Sequence[InputShapes] = (),
 ) -> BuildResult:
     """Build a model as it is. With `ship`, the output is for the user to keep and not only to be run here.
 
@@ -84,7 +86,9 @@ def build_file(
     edition, model = find_edition(options.device), load(path)
     result = BuildResult(path, str(edition), profiles[0].shapes, False, profiles=[each.shapes for each in profiles])
     try:
-        engine = build_engine(path, profiles, options, output, progress, ship=ship and output is not None)
+        engine = build_engine(
+            path, profiles, options, output, progress, ship=ship and output is not None, examples=examples
+        )
     except RunError as error:
         Shapes(model)
         blockers = find_blockers(model, rtx=edition.rtx) or _blamed(model, error)
@@ -138,14 +142,8 @@ def _with_kernels(result: BuildResult, listing: Listing, model: Model) -> BuildR
 
 
 def ranges_of(session: Session) -> Ranges:
-    feeding = session.feeding
+    feeding = session.options
     return read_ranges(session.specs, (feeding.min_shapes, feeding.shapes, feeding.max_shapes), feeding.dims)
-
-
-def asked_ranges(session: Session) -> Ranges:
-    """Only the ranges of --dim, for the commands in which a single size is only an example."""
-    ranged = {name: sizes for name, sizes in (session.feeding.dims or {}).items() if isinstance(sizes, Sequence)}
-    return read_ranges(session.specs, (None, None, None), ranged)
 
 
 def unasked_sizes(generator: InputGenerator, sizes: Mapping[str, int]) -> list[str]:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from onnxopt.analysis.cost import CostModel
 from onnxopt.analysis.example_sizes import ExampleSizes
-from onnxopt.graph import Value
+from onnxopt.analysis.shapes import Shapes
+from onnxopt.graph import Model, Value
 from onnxopt.passes.rules import Pass, Phase
 from onnxopt.targets.ort_cpu.limits import cpu_gaps
 from onnxopt.targets.target import Target
 from onnxopt.targets.tensorrt import attention, cost, legalize
+from onnxopt.targets.tensorrt.limits.blockers import Blocker, find_blockers
 from onnxopt.targets.tensorrt.limits.table import tensorrt_gaps
 
 if TYPE_CHECKING:
@@ -25,7 +28,7 @@ class TensorRt(Target):
     broadcasts_in_attention = False
     precisions = ("fp32", "fp16", "bf16", "int8", "fp8", "int4")
     backends = ("tensorrt",)
-    builds_engines = True
+    measures = compiles = True
     corrective_passes = ("trt-vectors", "trt-int8", "trt-quantized")
     passes = (
         *legalize.PASSES,
@@ -62,6 +65,11 @@ class TensorRt(Target):
             optional=True,
         ),
     )
+
+    @staticmethod
+    def blockers(model: Model) -> tuple[Blocker, ...]:
+        Shapes(model)
+        return tuple(replace(blocker, site=None) for blocker in find_blockers(model, rtx=False))
 
     @staticmethod
     def quantizer() -> type[Quantizer]:

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from onnx import numpy_helper
 
 from onnxopt.cli import main
-from onnxopt.commands.compare import compare
+from onnxopt.commands.compare.run import compare
 from onnxopt.errors import InputError
 from tests.support import parse
 

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxopt.data import InputSpec, resolve_sizes, sizes_in
+from onnxopt.data import sizes_in
 from onnxopt.data.generator import InputGenerator
+from onnxopt.data.ranges import Ranges
 from onnxopt.errors import InputError
+from onnxopt.runtime.backend import Workload
 from onnxopt.runtime.runner import Feed
 from onnxopt.sizing.constraints import names_in, size_of
 from onnxopt.symbolic import Expr
 from onnxopt.targets.tensorrt.runtime.options import Profile, Span
 
-Shapes = Mapping[str, Sequence[int]]
 _MAX_SHAPE_TENSOR = 64  # elements
 _MAX_SIZE = (1 << 31) - 1
 
@@ -36,55 +36,6 @@ def covering(feeds: Sequence[Feed]) -> Profile:
             if first.dtype.kind == "i" and is_small and shapes[name].min == shapes[name].max:
                 values[name] = _span([tuple(array.reshape(-1).tolist()) for array in arrays])
     return Profile(shapes, values)
-
-
-@dataclass(frozen=True)
-class Ranges:
-    """The least, typical and greatest of each symbol, and of each shape tensor's elements, where the user gave them."""
-
-    sizes: tuple[dict[str, int], ...] = ({}, {}, {})
-    values: tuple[dict[str, tuple[int, ...]], ...] = field(default=({}, {}, {}))
-
-    @property
-    def typical(self) -> dict[str, int]:
-        least, typical, greatest = self.sizes
-        return least | greatest | typical
-
-    def around(self, typical: dict[str, int]) -> Ranges:
-        """The same bounds with other typical sizes."""
-        least, _, greatest = self.sizes
-        return Ranges((least, typical, greatest), self.values)
-
-
-def _holds_sizes(spec: InputSpec) -> bool:
-    is_small = spec.shape is not None and len(spec.shape) <= 1 and all(isinstance(dim, int) for dim in spec.shape)
-    return is_small and spec.dtype is not None and spec.dtype.kind == "i"
-
-
-def read_ranges(
-    specs: Sequence[InputSpec], shapes: Sequence[Shapes | None], dims: Mapping[str, int | Sequence[int]] | None
-) -> Ranges:
-    """Read the min, opt and max shapes, and dimensions with one size or three.
-
-    As in trtexec, the "shape" of an integer scalar or vector of fixed length gives its elements.
-    """
-    triples = {}
-    for name, given in (dims or {}).items():
-        triples[name] = list(given) if isinstance(given, Sequence) else [given]
-        if len(triples[name]) not in (1, 3):
-            raise InputError(f"The dimension {name!r} has {len(triples[name])} sizes. Give one, or MIN:OPT:MAX.")
-    counts = {spec.name: int(spec.shape[0]) if spec.shape else 1 for spec in specs if _holds_sizes(spec)}
-    sizes, values = [], []
-    for end, named in enumerate(shapes):
-        values.append({name: tuple(shape) for name, shape in (named or {}).items() if name in counts})
-        for name, elements in values[-1].items():
-            if len(elements) != counts[name]:
-                raise InputError(
-                    f"The input {name!r} holds {counts[name]} sizes, not {len(elements)}. Give one for each."
-                )
-        true_shapes = {name: shape for name, shape in (named or {}).items() if name not in counts}
-        sizes.append(resolve_sizes(specs, true_shapes, {name: t[end % len(t)] for name, t in triples.items()}))
-    return Ranges(tuple(sizes), tuple(values))
 
 
 def _ends(profile: Profile, generator: InputGenerator, ranges: Ranges) -> list[dict[str, int]]:
@@ -127,3 +78,22 @@ def widened(profile: Profile, generator: InputGenerator, ranges: Ranges) -> Prof
     if any(size > _MAX_SIZE for span in shapes.values() for size in span.max):
         raise InputError(f"TensorRT takes sizes up to {_MAX_SIZE}. Give smaller ones.")
     return Profile(shapes, values)
+
+
+def profile_for(workload: Workload) -> Profile:
+    """The least profile that accepts the samples and the ranges. It is tuned for the first sample."""
+    profile = covering(workload.generator.with_corners(workload.samples))
+    if not any((*workload.ranges.sizes, *workload.ranges.values)):
+        return profile
+    asked = widened(profile, workload.generator, workload.ranges)
+    return Profile(_spanning(profile.shapes, asked.shapes), _spanning(profile.values, asked.values))
+
+
+def _spanning(first: Mapping[str, Span], second: Mapping[str, Span]) -> dict[str, Span]:
+    """The least spans that cover both, tuned as the first are."""
+    spans = dict(second)
+    for name, span in first.items():
+        least = tuple(map(min, span.min, second[name].min))
+        greatest = tuple(map(max, span.max, second[name].max))
+        spans[name] = Span(least, span.opt, greatest)
+    return spans

@@ -4,8 +4,9 @@ import pytest
 from onnxopt.data import InputSpec
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.meaning import declared_space
+from onnxopt.data.ranges import read_ranges
 from onnxopt.errors import InputError
-from onnxopt.targets.tensorrt.runtime.profiles import covering, read_ranges, widened
+from onnxopt.targets.tensorrt.runtime.profiles import covering, widened
 
 SPECS = [InputSpec("x", np.dtype("f"), ("N", "T", 3)), InputSpec("size", np.dtype("int64"), (2,))]
 FEEDS = [

@@ -1,24 +1,23 @@
-"""Feeds for the branches of a model that other feeds leave out, and the names of those that remain."""
+"""Samples for the branches of a model that other samples leave out, and the names of those that remain."""
 
 from __future__ import annotations
 
-import contextlib
-import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from onnx import TensorProto
 
 from onnxopt import graph, pipeline
-from onnxopt.data import sizes_of
+from onnxopt.data.dataset import Dataset
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.switches import condition_of
 from onnxopt.graph import Builder, Model, label
 from onnxopt.runtime import coverage, ort
-from onnxopt.runtime.isolation import Child, Progress
-from onnxopt.runtime.recording import Case, Recording, rerun
+from onnxopt.runtime.recording import extended
+from onnxopt.runtime.reference import Reference
 from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.session import Session, Workspace
 
 _SIDES = {"then_branch": "then", "else_branch": "else"}
 
@@ -33,9 +32,9 @@ def _has_branching_functions(model: Model) -> bool:
 
 
 def explore(
-    path: Path, generator: InputGenerator, given: Sequence[Feed], child: Child, progress: Progress | None = None
+    path: Path, generator: InputGenerator, known: Sequence[Feed], workspace: Workspace
 ) -> tuple[list[Feed], list[str]]:
-    """More feeds, and the branches that still do not run. If the search fails, it cannot vouch for any."""
+    """More samples, and the branches that still do not run. If the search fails, it cannot vouch for any."""
     model = graph.load(path)
     if _has_branching_functions(model):
         pipeline.run(model, pipeline.Plan(passes=("inline",)), ort.evaluate)
@@ -53,30 +52,24 @@ def explore(
     for index, node in enumerate(model.graph.walk()):
         if node not in markers:  # older runtimes copy a name into the profile's JSON as it is
             node.name = f"node{index}"
-    with tempfile.TemporaryDirectory(prefix="onnxopt-") as scratch:
-        graph.save(model, marked := Path(scratch, "marked.onnx"))
+    with workspace.saved(model) as marked:
         try:
-            found, missed = child.call(coverage.explore, marked, generator, conditions, given, progress=progress)
+            found, missed = workspace.child.call(
+                coverage.explore, marked, generator, conditions, known, progress=workspace.progress
+            )
         except RunError:
             return [], names
     return found, [names[index] for index in missed]
 
 
-def with_feeds(
-    recording: Recording, path: Path, generator: InputGenerator, more: Sequence[Feed], child: Child
-) -> Recording:
-    """The recording, and the model's runs on those of some more feeds that it accepts."""
-    cases, unstable = list(recording.cases), list(recording.unstable)
-    for feed in more:
-        with contextlib.suppress(RunError):
-            outputs, random = child.call(rerun, path, feed, generator)
-            cases.append(Case(feed, outputs, sizes_of(generator.specs, feed), generated=True))
-            unstable += random
-    return replace(recording, cases=cases, unstable=list(dict.fromkeys(unstable)))
+def with_every_branch(reference: Reference, generator: InputGenerator, session: Session) -> Reference:
+    """The reference of the session's model, with further cases for the branches that its own leave out."""
+    more, missed = explore(session.file, generator, reference.samples(), session)
+    return with_samples(replace(reference, branches_not_run=missed), more, generator, session)
 
 
-def with_every_branch(
-    recording: Recording, path: Path, generator: InputGenerator, child: Child, progress: Progress | None = None
-) -> Recording:
-    more, missed = explore(path, generator, [case.feed for case in recording.cases], child, progress)
-    return with_feeds(replace(recording, branches_not_run=missed), path, generator, more, child)
+def with_samples(reference: Reference, more: Iterable[Feed], generator: InputGenerator, session: Session) -> Reference:
+    samples = Dataset.write(more, folder := session.new_folder())
+    if not samples:
+        return reference
+    return session.child.call(extended, reference, session.file, generator, samples, folder, progress=session.progress)

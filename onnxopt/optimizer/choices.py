@@ -1,4 +1,4 @@
-"""Tuning's choices as a file, so that the same model can be made again without measuring."""
+"""What measuring chose, kept so that the same model can be made again: in the user's file, and in the cache."""
 
 from __future__ import annotations
 
@@ -7,7 +7,10 @@ import json
 from pathlib import Path
 
 from onnxopt.errors import InputError
+from onnxopt.optimizer.results import Gain
 from onnxopt.pipeline import Plan
+from onnxopt.pipeline.catalog import PASSES
+from onnxopt.storage.cache import Memo
 from onnxopt.storage.documents import stored_json, validated
 from onnxopt.storage.files import atomic_write
 
@@ -39,3 +42,22 @@ def load_choices(path: Path, asked: Plan) -> Plan:
     if asked.target not in (plan.target, Plan.target) or asked.passes not in (plan.passes, None):
         raise InputError(f"{path} was tuned for other passes or for the target {plan.target}. Tune again.")
     return dataclasses.replace(plan, skip=(*plan.skip, *asked.skip))
+
+
+class Memory:
+    """A cache entry, by which one command on one machine gives the same bytes every time."""
+
+    def __init__(self, *depends_on: object) -> None:
+        version = list(PASSES), [field.name for field in dataclasses.fields(Gain)]  # an entry names both
+        self._memo = Memo("measurements-v3", version, depends_on)
+
+    def recall(self) -> tuple[Gain, str] | None:
+        """The gain, which names the passes that were withheld, and the structure of the model that this gave."""
+        stored = self._memo.read()
+        if stored is None:
+            return None
+        changes = {"withheld": tuple(stored["gain"]["withheld"]), "remembered": True}
+        return Gain(**stored["gain"] | changes), stored["result"]
+
+    def keep(self, gain: Gain, structure: str) -> None:
+        self._memo.write({"gain": dataclasses.asdict(gain), "result": structure})

@@ -1,33 +1,33 @@
-"""Times the cost model's rates on this machine. It takes a few seconds, once for each processor and runtime."""
+"""Times the cost model's rates on this machine. It takes about a second, once for each processor and runtime."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper
+from onnx import helper, numpy_helper
 
 from onnxopt.analysis.cost.processors import PROCESSORS, Processor, host_processor
-from onnxopt.graph import Array
-from onnxopt.runtime import duel
+from onnxopt.runtime import timing
 from onnxopt.runtime.environment import machine_identity
+from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.recording import replay
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.session import Workspace
 from onnxopt.storage.cache import Memo
 
 _FOLDER = "rates-v2"
-_SECONDS = 1.5
+_SCHEDULE = timing.Schedule(0.25, iterations=4, counts_processor_time=True)
 _CREDIBLE = 5  # the factor by which a rate may differ from the stored one
 _LINKS = 8  # in a chain, so that its ends count for little
 _ROWS, _WIDE, _NARROW = 256, 512, 32
 _LAYER_ROWS, _LAYER_WIDTH = 128, 1024  # the weights of such a chain do not stay in the cache, and nor do a model's
 _FLOAT_BYTES = 4
-# Where Convs are the faster, the estimate leans their way. A product that is wrongly made a Conv is timed and refused,
-# but in the other case the follow-ups undo the Conv before it can be timed.
+# Where Convs are the faster, the estimate leans their way. Measuring can undo a wrong Conv, but not make a missed one.
 _LEANING = 0.97
 
 
@@ -44,30 +44,26 @@ class _Chain:
     def write(self, path: Path) -> Feed:
         """Each product is a mean, so no value is denormal. The operands differ, or the runtime would share them."""
         count = self.operand[1 if self.op == "Conv" else -2]
-        operands = {f"w{link}": np.full(self.operand, 1 / (count + link), np.float32) for link in range(_LINKS)}
-        feed = {"x0": np.ones(self.first, np.float32)} | ({} if self.has_weights else operands)
-        nodes = [helper.make_node(self.op, [f"x{link}", name], [f"x{link + 1}"]) for link, name in enumerate(operands)]
-        _write(path, nodes, feed, operands if self.has_weights else {})
-        return feed
+        nodes, shapes = [helper.make_node("Constant", [], ["shape"], value_ints=self.operand)], {"x0": self.first}
+        for link in range(_LINKS):
+            if self.has_weights:
+                fill = numpy_helper.from_array(np.full(1, 1 / (count + link), np.float32))
+                nodes.append(helper.make_node("ConstantOfShape", ["shape"], [f"w{link}"], value=fill))
+            else:
+                shapes[f"w{link}"] = self.operand
+            nodes.append(helper.make_node(self.op, [f"x{link}", f"w{link}"], [f"x{link + 1}"]))
+        inputs = {name: np.broadcast_to(np.float32(1 / count), shape) for name, shape in shapes.items()}
+        _write(path, nodes, inputs)
+        return inputs
 
 
-def _write(path: Path, nodes: Sequence[onnx.NodeProto], feed: Feed, weights: Feed) -> None:
+def _write(path: Path, nodes: Sequence[onnx.NodeProto], sample: Feed) -> None:
     inputs = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-        for name, array in feed.items()
+        for name, array in sample.items()
     ]
-    initializers = [_beside(path, name, array) for name, array in weights.items()]
-    graph = helper.make_graph(nodes, "probe", inputs, [onnx.ValueInfoProto(name=nodes[-1].output[0])], initializers)
+    graph = helper.make_graph(nodes, "probe", inputs, [onnx.ValueInfoProto(name=nodes[-1].output[0])])
     onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 17)]), path)
-
-
-def _beside(model: Path, name: str, array: Array) -> onnx.TensorProto:
-    """In a file of its own, since protobuf would hold several copies."""
-    array.tofile(file := model.with_suffix(f".{name}"))
-    dtype, location = helper.np_dtype_to_tensor_dtype(array.dtype), {"key": "location", "value": file.name}
-    return onnx.TensorProto(
-        name=name, dims=array.shape, data_type=dtype, data_location="EXTERNAL", external_data=[location]
-    )
 
 
 _CHAINS = {
@@ -89,9 +85,10 @@ def host_rates(workspace: Workspace) -> Processor:
         return _credible(Processor(**remembered), stored)
     workspace.say("Timing this processor")
     folder = workspace.new_folder()
-    feeds = [chain.write(folder / name) for name, chain in _CHAINS.items()]
+    samples = [chain.write(folder / name) for name, chain in _CHAINS.items()]
+    loaders = [functools.partial(OrtRunner, folder / name, threads=1) for name in _CHAINS]
     try:
-        seconds = workspace.child.call(duel.quickest, [folder / name for name in _CHAINS], feeds, _SECONDS)
+        seconds = workspace.child.call(timing.quickest_runs, loaders, samples, _SCHEDULE)
         saturates = _saturates(workspace, folder / "integers")
     except RunError:
         return stored
@@ -104,7 +101,8 @@ def host_rates(workspace: Workspace) -> Processor:
 def _saturates(workspace: Workspace, path: Path) -> bool:
     """Whether the greatest products of bytes add up wrongly."""
     x, weights = np.full((_NARROW, _NARROW), 255, np.uint8), np.full((_NARROW, _NARROW), 127, np.int8)
-    _write(path, [helper.make_node("MatMulInteger", ["x", "w"], ["y"])], {"x": x}, {"w": weights})
+    constant = helper.make_node("Constant", [], ["w"], value=numpy_helper.from_array(weights))
+    _write(path, [constant, helper.make_node("MatMulInteger", ["x", "w"], ["y"])], {"x": x})
     (outputs,) = workspace.child.call(replay, path, [{"x": x}], True)
     return bool((outputs["y"] != 255 * 127 * _NARROW).any())
 

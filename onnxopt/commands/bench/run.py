@@ -1,0 +1,203 @@
+"""Gathers the models, backends and sizes, and times each combination."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from onnxopt import data as feeds
+from onnxopt import graph
+from onnxopt.arguments import SizeRange
+from onnxopt.commands.bench.cases import references_of, sweep
+from onnxopt.commands.bench.results import BenchResult, environment
+from onnxopt.commands.bench.rows import RowMaker, Setup, Subject
+from onnxopt.data.files import load_samples
+from onnxopt.data.generator import InputGenerator
+from onnxopt.data.interface import precision_of
+from onnxopt.data.meaning import declared_space
+from onnxopt.data.ranges import read_ranges
+from onnxopt.errors import BackendUnavailableError, InputError
+from onnxopt.optimizer.run import run
+from onnxopt.options import InputOptions, Inputs, Options, StrPath
+from onnxopt.precision.request import Request
+from onnxopt.runtime import chain
+from onnxopt.runtime.backend import Backend, Workload
+from onnxopt.runtime.comparison import Precision, Tolerance, coarsest
+from onnxopt.runtime.isolation import Progress
+from onnxopt.runtime.runner import RunError
+from onnxopt.runtime.settings import EngineOptions, Settings
+from onnxopt.session import Session, Workspace
+from onnxopt.targets import BACKENDS, backend_named
+from onnxopt.targets.tensorrt.backend import BACKEND as TENSORRT
+from onnxopt.targets.tensorrt.runtime.edition import find_edition
+from onnxopt.targets.tensorrt.runtime.loading import EngineFile, EngineInterface, is_engine, read_interface
+
+
+def bench(
+    models: StrPath | Sequence[StrPath],
+    *,
+    backends: Sequence[str] = (),
+    inputs: Inputs = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    min_shapes: Mapping[str, Sequence[int]] | None = None,
+    max_shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int | Sequence[int]] | None = None,
+    target: str = "portable",
+    passes: Sequence[str] | None = None,
+    skip: Sequence[str] = (),
+    precision: str = "fp32",
+    max_error: float | None = None,
+    threads: int = 1,
+    seconds: float = 3.0,
+    warm_up_ms: float | None = None,
+    iterations: int = 0,
+    profile: bool = False,
+    cuda_graph: bool = True,
+    streams: int = 1,
+    engine_profile: int | None = None,
+    runtime_cache: StrPath | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    custom_op_libs: Sequence[StrPath] = (),
+    engine_options: EngineOptions | None = None,
+    progress: Progress | None = None,
+) -> BenchResult:
+    """Time models, partitions or saved engines against the first, or one model against its optimized form.
+
+    A backend that is named and cannot run raises BackendUnavailableError, and an engine names TensorRT. By default all
+    are tried, and one that cannot run says why in its rows. A dimension with several sizes is swept.
+    """
+    paths = [Path(models)] if isinstance(models, str | os.PathLike) else list(map(Path, models))
+    if not paths or threads < 0 or streams < 1 or (engine_profile or 0) < 0:
+        raise InputError("Give at least one model. --streams counts from 1, and --threads and --use-profile from 0.")
+    tuned_for: Mapping[str, int] = {}
+    if chain.is_chain(paths[0]):  # a partition is timed against the model that it was cut from
+        manifest = chain.read_manifest(paths[0])
+        paths.insert(0, chain.original_of(paths[0]))
+        tuned_for = {} if inputs or shapes else manifest.sizes
+    options = InputOptions(
+        inputs=inputs,
+        shapes=shapes,
+        min_shapes=min_shapes,
+        max_shapes=max_shapes,
+        dims=dims,
+        custom_op_libs=custom_op_libs,
+    )
+    optimization = Options(target=target, passes=passes, skip=skip, precision=precision, max_error=max_error)
+    Request.of(optimization).refuse_quantized()
+    settings = Settings(
+        threads=threads,
+        custom_op_libs=options.libraries,
+        engine=engine_options or EngineOptions(),
+        cuda_graph=cuda_graph,
+        streams=streams,
+        engine_profile=engine_profile,
+        runtime_cache=None if runtime_cache is None else Path(runtime_cache),
+    )
+    subjects = _subjects(paths, optimization)
+    setups = [
+        Setup(backend, problem, backend.schedule(seconds, warm_up_ms, iterations))
+        for backend, problem in _availability(backends, subjects, settings.engine.device).items()
+    ]
+    first = next((each for each in subjects if isinstance(each.model, Path)), None)
+    with Session(first.model, options, progress=progress) if first else Workspace(progress) as workspace:
+        workspace.warnings += _unused_settings(settings, setups)
+        tolerance = Tolerance(rtol, atol, first.precision if first else "fp32")
+        base = _base_generator(workspace, subjects, options, settings)
+        base = replace(base, sizes={**feeds.by_symbol(base.specs, tuned_for), **base.sizes})
+        ranges = {name: sizes for name, sizes in (dims or {}).items() if isinstance(sizes, SizeRange)}
+        bounds = read_ranges(base.specs, (min_shapes, None, max_shapes), ranges)
+        references = references_of(workspace, sweep(replace(base, sizes={**bounds.typical, **base.sizes}), options))
+        result = None
+        if len(subjects) == 1 and isinstance(workspace, Session):
+            optimized = workspace.new_folder() / "optimized.onnx"
+            result = run(workspace.fed_with(references[0].samples()), optimization, optimized)
+            workspace.warnings += result.warnings
+            subjects.append(_of(optimized)._replace(label="optimized"))
+        maker, rows = RowMaker(workspace, tolerance, profile), []
+        for each in references:
+            workload = Workload(each.samples(), base, bounds.around(each.cases[0].sizes), settings, progress)
+            for setup in setups:
+                able = [one for one in subjects if setup.backend is TENSORRT or isinstance(one.model, Path)]
+                rows += maker.rows(able, setup, each, workload)
+    return BenchResult(
+        rows=tuple(rows),
+        threads=threads,
+        environment=environment(settings.engine.device),
+        warnings=tuple(dict.fromkeys(workspace.warnings)),
+        optimization=result,
+    )
+
+
+def _subjects(paths: Sequence[Path], options: Options) -> list[Subject]:
+    """For an engine, the precision says which one it has."""
+    engines = [path for path in paths if is_engine(path)]
+    model = next((path for path in paths if path not in engines), None)
+    sets_passes = options.target != Options.target or options.passes is not None or bool(options.skip)
+    sets_precision = options.precision != "fp32" and (not engines or options.max_error is not None)
+    if (len(paths) > 1 or engines) and (sets_passes or sets_precision):
+        raise InputError("Several models, and engines, are timed as they are. Give one model, or optimize them first.")
+    precision = cast(Precision, options.precision)
+    return [Subject(str(path), EngineFile(path, model), precision) if path in engines else _of(path) for path in paths]
+
+
+def _of(path: Path) -> Subject:
+    return Subject(str(path), path, coarsest(*(precision_of(graph.load(file)) for file in chain.models_of(path))))
+
+
+def _availability(names: Sequence[str], subjects: Sequence[Subject], device: int) -> dict[Backend, str | None]:
+    """Each backend to report, and why it cannot run."""
+    named = list(map(backend_named, names))
+    engines = sum(isinstance(each.model, EngineFile) for each in subjects)
+    if engines and named and TENSORRT not in named:
+        raise InputError("An engine runs only in TensorRT. Add --backend tensorrt.")
+    problems = {}
+    for backend in [TENSORRT] if engines == len(subjects) else named or map(backend_named, BACKENDS):
+        problems[backend] = problem = backend.obstacle(device)
+        if problem and (named or (engines and backend is TENSORRT)):
+            raise BackendUnavailableError(problem)
+    return problems
+
+
+def _base_generator(
+    workspace: Workspace, subjects: Sequence[Subject], options: InputOptions, settings: Settings
+) -> InputGenerator:
+    """The inputs of the model or else of the first engine, at the sizes that this engine is tuned for."""
+    engine = next((each.model for each in subjects if isinstance(each.model, EngineFile)), None)
+    found = _interface_of(engine, settings) if engine else None
+    if isinstance(workspace, Session):
+        generator = workspace.generator({})
+    else:
+        assert found
+        given = load_samples(options.inputs, found.inputs, workspace.warnings, workspace.new_folder())
+        generator = InputGenerator(found.inputs, declared_space(found.inputs), given)
+    typical = found.typical if found else {}
+    shapes = {s.name: typical[s.name] for s in generator.specs if s.name in typical and feeds.fits(s, typical[s.name])}
+    return replace(generator, sizes=feeds.resolve_sizes(generator.specs, shapes), typical=True)
+
+
+def _interface_of(engine: EngineFile, settings: Settings) -> EngineInterface | None:
+    """Beside a model, an engine that does not load costs only its row."""
+    try:
+        with TENSORRT.child() as child:
+            return child.call(read_interface, engine, settings.engine, settings.engine_profile or 0)
+    except RunError as error:
+        if engine.model:
+            return None
+        raise InputError(f"{engine.path}: {error}") from error
+
+
+def _unused_settings(settings: Settings, setups: Sequence[Setup]) -> list[str]:
+    working, warnings = [setup.backend for setup in setups if not setup.problem], []
+    if backend_named("ort-cuda") in working and settings.streams > 1:
+        warnings.append("--streams is for TensorRT. ONNX Runtime runs on one stream.")
+    if TENSORRT in working:
+        edition = find_edition(settings.engine.device)
+        if settings.runtime_cache and not edition.rtx:
+            warnings.append(f"{edition} has no runtime cache, so {settings.runtime_cache} is not used.")
+        if settings.engine.timing_cache and edition.rtx:
+            warnings.append(f"{edition} has no timing cache, so {settings.engine.timing_cache} is not used.")
+    return warnings

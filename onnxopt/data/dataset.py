@@ -1,0 +1,137 @@
+"""Samples in a folder. They are read one at a time and as often as needed, so memory does not grow with their number.
+
+A dataset is small to pickle, so a child process gets the paths and reads the arrays itself.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+
+from onnxopt.runtime.runner import Feed
+
+_MOST_KINDS = 8
+
+
+class Sample(dict[str, Any]):
+    """A value for each input."""
+
+    def __init__(self, values: Feed | None = None, origin: str = "") -> None:
+        super().__init__(values or {})
+        self.origin = origin
+        """The user's file, or its place among the given samples. It is empty for a generated one."""
+
+
+def left_out(origin: str, cause: object) -> str:
+    """The warning for a sample that the original model refuses."""
+    subject = f"the sample {origin}" if origin else "a sample"
+    return f"Left out {subject}, which the original refuses: {str(cause).rstrip('.')}."
+
+
+class Stored(NamedTuple):
+    """A sample, or a model's outputs for one, in a file that this program wrote. Equal values share a file."""
+
+    path: Path
+    origin: str = ""
+
+    @staticmethod
+    def write(values: Mapping[str, Any], folder: Path) -> Stored:
+        content = pickle.dumps(list(values.items()), pickle.HIGHEST_PROTOCOL)
+        path = folder / hashlib.sha256(content).hexdigest()
+        if not path.exists():
+            path.write_bytes(content)
+        return Stored(path, values.origin if isinstance(values, Sample) else "")
+
+    def read(self) -> Sample:
+        with self.path.open("rb") as stream:
+            return Sample(dict(pickle.load(stream)), self.origin)
+
+
+class Entry(NamedTuple):
+    file: Stored
+    shapes: Mapping[str, tuple[int, ...]] = {}
+    kind: Hashable = None
+    """Samples of one kind are likely to take the same way through a model."""
+
+
+@dataclass(frozen=True)
+class Dataset(Sequence[Sample]):
+    entries: tuple[Entry, ...] = ()
+
+    @staticmethod
+    def write(samples: Iterable[Feed], folder: Path) -> Dataset:
+        return Dataset(tuple(_entry(sample, folder) for sample in samples))
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return (entry.file.read() for entry in self.entries)
+
+    @overload
+    def __getitem__(self, index: int) -> Sample: ...
+    @overload
+    def __getitem__(self, index: slice) -> Dataset: ...
+    def __getitem__(self, index: int | slice) -> Sample | Dataset:
+        return Dataset(self.entries[index]) if isinstance(index, slice) else self.entries[index].file.read()
+
+    def __add__(self, other: Dataset) -> Dataset:
+        return Dataset(self.entries + other.entries)
+
+    def distinct(self) -> Dataset:
+        """Without the copies of earlier samples."""
+        first_with: dict[Path, Entry] = {}
+        for entry in self.entries:
+            first_with.setdefault(entry.file.path, entry)
+        return Dataset(tuple(first_with.values()))
+
+    def without(self, other: Dataset) -> Dataset:
+        paths = {entry.file.path for entry in other.entries}
+        return Dataset(tuple(entry for entry in self.entries if entry.file.path not in paths))
+
+    def spread(self, most: int) -> Dataset:
+        """At most so many samples, from all over the dataset."""
+        count = min(most, len(self))
+        return Dataset(tuple(self.entries[index * len(self) // count] for index in range(count)))
+
+    def representatives(self, least: int) -> Dataset:
+        """The first sample, those with the least and the greatest size of each axis, and one of each kind.
+
+        Others are added up to `least` samples.
+        """
+        chosen = list(self.entries[:1])
+        for name, shape in self.entries[0].shapes.items() if chosen else ():
+            comparable = [entry for entry in (*chosen, *self.entries) if len(entry.shapes.get(name, ())) == len(shape)]
+            for axis in range(len(shape)):
+                sizes = [entry.shapes[name][axis] for entry in comparable]
+                chosen += [comparable[sizes.index(min(sizes))], comparable[sizes.index(max(sizes))]]
+            chosen = list(Dataset(tuple(chosen)).distinct().entries)
+        kinds = {entry.kind for entry in chosen}
+        for entry in self.entries:
+            if entry.kind not in kinds and len(kinds) < _MOST_KINDS:
+                kinds.add(entry.kind)
+                chosen.append(entry)
+        essential = Dataset(tuple(chosen))
+        return essential + self.distinct().without(essential).spread(max(least - len(essential), 0))
+
+
+def _entry(sample: Feed, folder: Path) -> Entry:
+    arrays = {name: value for name, value in sample.items() if isinstance(value, np.ndarray)}
+    kind = (*sample, *map(_kind, arrays.values()))
+    return Entry(Stored.write(sample, folder), {name: array.shape for name, array in arrays.items()}, kind)
+
+
+def _kind(array: np.ndarray[Any, Any]) -> Hashable:
+    """Which axes have a size of 0 or 1, whether floats hold a NaN, and how a flag or a mask is set."""
+    small_axes = tuple(min(size, 2) for size in array.shape)
+    if array.dtype.kind == "f":
+        return small_axes, bool(np.isfinite(array).all())
+    if array.dtype.kind in "biu" and array.size and array.min() >= 0 and array.max() <= 1:
+        return small_axes, bool(array.all()), bool(array.any()), bool(array[..., :1].all() if array.ndim else True)
+    return small_axes

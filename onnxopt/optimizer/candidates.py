@@ -1,0 +1,210 @@
+"""From a plan to a candidate: rewrite the model, verify it, lower its precision, and try it in its runtime."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxopt import graph, pipeline
+from onnxopt.errors import OnnxoptError
+from onnxopt.graph.writer import to_skeleton
+from onnxopt.optimizer import recovery
+from onnxopt.optimizer.job import Job
+from onnxopt.optimizer.plugins import apply_plugin
+from onnxopt.optimizer.recovery import DroppedPass, PassError, Selection, WrongResultError
+from onnxopt.optimizer.verification import Verification
+from onnxopt.options import QUANTIZED
+from onnxopt.pipeline import Outcome, Plan
+from onnxopt.pipeline.catalog import PASSES
+from onnxopt.runtime import ort
+from onnxopt.runtime.backend import MismatchError
+from onnxopt.runtime.reference import Reference
+from onnxopt.session.interface import declare_output_sizes
+from onnxopt.targets import backend_named
+
+if TYPE_CHECKING:
+    from onnxopt.precision.half.conversion import Conversion
+    from onnxopt.precision.quantization.results import Quantization
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A plan and the model that it gives. Each step returns it with more of its fields filled in."""
+
+    plan: Plan
+    model: graph.Model
+    outcome: Outcome
+    structure: str = ""
+    """A digest of the rewritten model without its weights' elements, on which no time depends."""
+    file: Path | None = None
+    """The model as it is now, if a runtime has had to load it."""
+    verification: Verification = field(default_factory=lambda: Verification("verification was turned off."))
+    dropped: tuple[DroppedPass, ...] = ()
+    conversion: Conversion | None = None
+    quantization: Quantization | None = None
+    unquantized: Path | None = None
+    """The model just before it was quantized, if it is to be timed."""
+    warnings: tuple[str, ...] = ()
+
+
+def make_candidate(job: Job, plan: Plan, rewritten: Candidate | None = None) -> Candidate:
+    """`rewritten` is what `rewrite` gave for this plan, if that has been called."""
+    engines = job.engine_verifier
+    # An engine in a lower precision shows only whether it builds. A GPU can also compare the values of an exact one.
+    builds_exact = engines is not None and (plan.precision == "fp32" or engines.can_run)
+    exact = _verified(job, plan, rewritten, builds_exact)
+    try:
+        return _in_final_precision(job, exact)
+    except MismatchError as error:
+        refusal = f"Nothing was saved, because in {plan.precision} {str(error).rstrip('.')}."
+    if engines and not builds_exact:  # a rewrite may be to blame, and not the precision
+        repaired = _verified(job, plan, None, builds=True)
+        if repaired.dropped != exact.dropped:
+            try:
+                return _in_final_precision(job, repaired)
+            except MismatchError:
+                pass
+    raise OnnxoptError(f"{refusal}\nName the nodes at fault with --keep, or choose another --precision.")
+
+
+def rewrite(job: Job, plan: Plan, selection: Selection | None = None) -> Candidate:
+    """Run the plugins and the plan's passes, or only a selection of them. Raises PassError if a pass crashes."""
+    selection = selection or _everything(job, plan)
+    model = job.session.take_model()
+    if (opset := _opset(job, plan, model)) is not None:
+        from onnxopt.optimizer.opset import convert
+
+        model = convert(model, opset)
+    plugins = [plugin for plugin in job.plugins if plugin.name in selection.passes]
+    model = functools.reduce(apply_plugin, plugins, model)
+    selected = replace(
+        plan,
+        skip=tuple(name for name in PASSES if name not in selection.passes),
+        banned=frozenset(selection.banned),
+        fuel=selection.fuel,
+        trace=plan.trace or selection.fuel is not None,
+    )
+    try:
+        outcome = pipeline.run(model, selected, ort.evaluate, job.session.progress)
+    except (OnnxoptError, MemoryError):
+        raise
+    except Exception as error:
+        raise PassError(f"onnxopt fails with {type(error).__name__}: {error}") from error
+    outcome.rewrites.update(plugin.name for plugin in plugins)
+    if job.session.changes.fixed_sizes:
+        declare_output_sizes(model.graph)
+    warnings = []
+    if opset != job.options.opset:
+        warnings.append(f"The model now has opset {opset}, which {plan.precision} needs.")
+    return Candidate(plan, model, outcome, structure(model) if job.backends else "", warnings=tuple(warnings))
+
+
+def with_file(job: Job, candidate: Candidate) -> Candidate:
+    if candidate.file:
+        return candidate
+    graph.save(candidate.model, file := job.new_file())
+    return replace(candidate, file=file)
+
+
+def structure(model: graph.Model) -> str:
+    skeleton, weights = to_skeleton(model)
+    types = [(name, tensor.dtype, tensor.shape) for name, tensor in weights]
+    return hashlib.sha256(skeleton.SerializeToString(deterministic=True) + repr(types).encode()).hexdigest()
+
+
+def _opset(job: Job, plan: Plan, model: graph.Model) -> int | None:
+    """The opset to convert to: the user's, or the least that quantizing needs."""
+    if job.options.opset is None and plan.precision in QUANTIZED:
+        least = plan.destination.quantizer().opsets[plan.precision]
+        return least if 0 < model.opset < least else None
+    return job.options.opset
+
+
+def _everything(job: Job, plan: Plan) -> Selection:
+    return Selection((*(plugin.name for plugin in job.plugins), *filter(plan.selects, PASSES)))
+
+
+def _verified(job: Job, plan: Plan, rewritten: Candidate | None, builds: bool) -> Candidate:
+    """The rewritten model, without the rewrites or passes that crash or give a wrong result."""
+
+    def attempt(selection: Selection) -> Candidate:
+        candidate = _checked(job, rewrite(job, plan, selection), builds)
+        discard(candidate)  # a bisection makes many
+        return replace(candidate, file=None)
+
+    try:
+        return _checked(job, rewritten or rewrite(job, plan), builds)
+    except PassError as fault:
+        if not job.options.recover:
+            raise
+        # Saved choices name whole passes, and must give this very model again.
+        most_bans = 0 if job.options.tune and job.options.choices else recovery.MOST_BANS
+        candidate, dropped = recovery.without_faults(_everything(job, plan), fault, attempt, most_bans)
+    whole_passes = [each.name for each in dropped if each.rule is None and each.name in PASSES]
+    return replace(candidate, plan=replace(plan, skip=(*plan.skip, *whole_passes)), dropped=tuple(dropped))
+
+
+def _checked(job: Job, candidate: Candidate, builds: bool) -> Candidate:
+    """Raises WrongResultError if the candidate differs from the original."""
+    if not job.verifier:
+        return candidate
+    candidate = with_file(job, candidate)
+    assert candidate.file
+    try:
+        candidate = replace(candidate, verification=job.verifier.check(candidate.file))
+        return _built(job, candidate, compares_values=True) if builds else candidate
+    except MismatchError as error:
+        discard(candidate)
+        raise WrongResultError(str(error), candidate.outcome) from error
+
+
+def _built(job: Job, candidate: Candidate, compares_values: bool) -> Candidate:
+    """Add the verdict of the target's compiler. Raises MismatchError if the original does better there."""
+    assert job.verifier and job.engine_verifier and candidate.file
+    reference = job.verifier.reference()
+    if not isinstance(reference, Reference):
+        return candidate
+    reference = reference.for_compilers()
+    workload = job.workload(backend_named(candidate.plan.target), reference)
+    tolerance = job.verifier.tolerance if compares_values else None
+    found = job.engine_verifier.check(candidate.file, reference, workload, tolerance)
+    reason = candidate.verification.reason or (f"{found.wrong[0]}." if found.wrong else "")
+    return replace(candidate, verification=replace(candidate.verification, reason=reason, tensorrt=found))
+
+
+def _in_final_precision(job: Job, exact: Candidate) -> Candidate:
+    """Raises MismatchError if the target's runtime takes the original, and refuses the lowered model."""
+    plan, candidate = exact.plan, exact
+    if plan.precision != "fp32":
+        from onnxopt.optimizer.lowering import lower
+
+        candidate = lower(job, exact)
+        if candidate.quantization and candidate.quantization.abandoned:
+            return unquantized_candidate(job, candidate)
+        if job.verifier and plan.precision == "fp16" and "ort-cpu" in plan.destination.backends:
+            candidate = with_file(job, candidate)
+            assert candidate.file
+            job.verifier.require_running(candidate.file)
+        if job.engine_verifier:
+            candidate = _built(job, with_file(job, candidate), compares_values=False)
+    if job.verifier and not job.engine_verifier:
+        blockers = plan.destination.blockers(candidate.model)
+        candidate = replace(candidate, verification=replace(candidate.verification, blockers=blockers))
+    return candidate
+
+
+def unquantized_candidate(job: Job, quantized: Candidate) -> Candidate:
+    """What would be saved had the user not asked to quantize. It keeps the report of that attempt."""
+    precision = quantized.plan.destination.quantizer().around
+    candidate = make_candidate(job, replace(quantized.plan, precision=precision))
+    return replace(candidate, quantization=quantized.quantization)
+
+
+def discard(candidate: Candidate) -> None:
+    """Remove its files, since a search may make many."""
+    for file in filter(None, (candidate.file, candidate.unquantized)):
+        for part in file.parent.glob("*"):
+            part.unlink()

@@ -1,1 +1,0 @@
-"""Tuning: measuring what the cost model only estimates."""

@@ -1,0 +1,179 @@
+"""Whether a rewritten model still computes what the original does.
+
+It runs on a few samples that cover the sizes and the branches, with ONNX Runtime's own optimizations off and then on.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from onnxopt import graph
+from onnxopt.analysis.outputs import empty_outputs
+from onnxopt.data.files import checked_feed
+from onnxopt.data.generator import InputGenerator
+from onnxopt.data.interface import input_specs, precision_of
+from onnxopt.optimizer.branches import has_branches, with_every_branch
+from onnxopt.optimizer.rounding import Rounding, is_amplified, is_rounding
+from onnxopt.runtime.backend import EngineCheck, MismatchError
+from onnxopt.runtime.comparison import Difference, Tolerance
+from onnxopt.runtime.recording import Coverage, replay
+from onnxopt.runtime.reference import Differences, Reference, Trial, worst_by_output
+from onnxopt.runtime.runner import RunError
+from onnxopt.session import Session
+
+if TYPE_CHECKING:
+    from onnxopt.targets.tensorrt.limits.blockers import Blocker
+
+_LEAST_SAMPLES = 4
+_CHAOTIC = "the last bits of the weights change it as much"
+_FAINT = "empty, NaN or all but zero"
+
+
+@dataclass(frozen=True)
+class Verification:
+    reason: str = ""
+    """Why the model is not verified; empty if it is. The outputs that could be compared agree all the same."""
+    sizes: tuple[dict[str, int], ...] = ()
+    """The size of each dynamic dimension in each sample."""
+    outputs: tuple[Difference, ...] = ()
+    """Each output's worst difference over all runs. A random output has none."""
+    left_out: Mapping[str, str] = field(default_factory=dict)
+    """The outputs of which the runs prove nothing, each with the cause."""
+    branches_not_run: tuple[str, ...] = ()
+    with_runtime_optimizations: bool = False
+    """Whether the result was also run with ONNX Runtime's own optimizations, which some originals do not survive."""
+    samples_used: int = 0
+    """How many of the samples are the user's. The others are generated."""
+    samples_given: int = 0
+    tensorrt: EngineCheck | None = None
+    """For the target tensorrt, where it is installed."""
+    blockers: tuple[Blocker, ...] | None = None
+    """For the target tensorrt, where it is not installed: what is known to keep it from building the result."""
+
+
+def start_reference(
+    session: Session, generator: InputGenerator, *, is_thorough: bool = True, is_timed: bool = False
+) -> Callable[[], Reference | RunError]:
+    """Start to record the original. The function waits for its answers, or for the reason why there are none.
+
+    Unless it `is_thorough`, the reference is only for timing and building.
+    """
+    few = generator.given.representatives(_LEAST_SAMPLES if is_thorough else 1)
+    others = generator.given.without(few)
+    coverage = Coverage(most_given=len(few), other_sizes=is_thorough, switches=is_thorough, typical=is_timed)
+    explores = is_thorough and has_branches(session.model)
+    recording = replace(generator, given=few + others, axes=session.axes() if is_thorough else None)
+    wait = session.start_recording(session.file, recording, coverage)
+
+    @functools.cache
+    def reference() -> Reference | RunError:
+        try:
+            return with_every_branch(wait(), generator, session) if explores else wait()
+        except RunError as error:
+            return error
+
+    return reference
+
+
+class Verifier:
+    def __init__(self, session: Session, reference: Callable[[], Reference | RunError], tolerance: Tolerance) -> None:
+        self._session, self.reference = session, reference
+        self.tolerance = replace(tolerance, precision=precision_of(session.model))
+
+    def check(self, model: Path) -> Verification:
+        """Compare a model or a chain with the original, and raise MismatchError if it differs."""
+        reference = self.reference()
+        if isinstance(reference, RunError):
+            return Verification(f"the original cannot be run: {str(reference).rstrip('.')}.")
+        plain, chaotic = self._compare(model, reference, optimize=False)
+        fused, also_chaotic = self._compare(model, reference.tied(), optimize=True)
+        chaotic = list(dict.fromkeys(chaotic + also_chaotic))
+        outputs = worst_by_output(plain, fused)
+        faint = [difference.output for difference in outputs if not difference.conclusive]
+        empty = sorted(empty_outputs(graph.load(self._session.file)).intersection(faint)) if faint else []
+        left_out = dict.fromkeys(reference.random, "it is random")
+        left_out |= dict.fromkeys(faint, f"it is {_FAINT}")
+        left_out |= dict.fromkeys(chaotic, _CHAOTIC)
+        left_out |= dict.fromkeys(empty, "it is an empty placeholder")
+        return Verification(
+            reason=_why_not_verified(reference, chaotic, faint, empty),
+            sizes=tuple(case.sizes for case in reference.cases),
+            outputs=tuple(difference for difference in outputs if difference.output not in chaotic),
+            left_out=left_out,
+            branches_not_run=tuple(reference.branches_not_run),
+            with_runtime_optimizations=bool(fused),
+            samples_used=sum(not case.generated for case in reference.cases),
+            samples_given=len(self._session.given),
+        )
+
+    def require_running(self, model: Path) -> None:
+        """Raise MismatchError if ONNX Runtime runs the original, and not this model in a lower precision."""
+        reference = self.reference()
+        if isinstance(reference, RunError):
+            return
+        sample = checked_feed(input_specs(graph.load(model)), reference.cases[0].feed, [])
+        try:
+            self._session.child.call(replay, model, [sample], True, reference.libraries)
+        except RunError as error:
+            if self._rounding.optimized_original:
+                raise MismatchError(f"ONNX Runtime cannot run it: {error}") from error
+
+    @functools.cached_property
+    def _rounding(self) -> Rounding:
+        reference = self.reference()
+        assert isinstance(reference, Reference)
+        return Rounding(self._session, reference)
+
+    def _differences(self, reference: Reference, trial: Trial) -> Differences:
+        session = self._session
+        return session.child.call(reference.judge, trial, self.tolerance, progress=session.progress).differences
+
+    def _compare(self, model: Path, reference: Reference, optimize: bool) -> tuple[Differences, list[str]]:
+        """The differences, and the outputs that differ no more than the original's do from rounding alone."""
+        setting = f"with the runtime's optimizations {'on' if optimize else 'off'}"
+        trial = Trial(model, f"Verifying, {setting}", optimize)
+        try:
+            table = self._differences(reference, trial)
+        except RunError as error:
+            if optimize and not self._rounding.optimized_original:
+                return {}, []
+            raise MismatchError(f"it cannot be run {setting}: {error}") from error
+
+        @functools.cache
+        def against_optimized_original() -> Differences:
+            """Where the runtime's own optimizations get the original wrong, they do so for the result too."""
+            original = self._rounding.optimized_original if optimize else None
+            return self._differences(original, trial) if original else {}
+
+        chaotic, may_be_rounding = [], not self.tolerance.is_given
+        is_quantized = self.tolerance.precision == "int8"
+        for case in reference.cases:
+            row = table[case.sample.path]
+            for name, found in [(name, found) for name, found in row.items() if not found.agrees]:
+                if may_be_rounding and is_rounding(found, case, self._rounding.moves()):
+                    row[name] = replace(found, agrees=True, problem="")
+                elif (other := against_optimized_original().get(case.sample.path, {}).get(name)) and other.agrees:
+                    row[name] = other
+                elif may_be_rounding and is_amplified(found, case, self._rounding.moves(), is_quantized):
+                    chaotic.append(name)
+                else:
+                    raise MismatchError(f"the output {name!r} differs {setting}: {found.problem}")
+        return table, chaotic
+
+
+def _why_not_verified(reference: Reference, chaotic: Sequence[str], faint: Sequence[str], empty: Sequence[str]) -> str:
+    """Why agreement does not speak for the whole model, if so."""
+    if chaotic:
+        return f"the original amplifies rounding, so that {chaotic[0]!r} cannot be compared."
+    if reference.random:
+        return f"the original differs from itself on the same input, in {reference.random[0]!r}."
+    unexplained = [name for name in faint if name not in empty]
+    if unexplained and all(case.generated for case in reference.cases):
+        return f"the output {unexplained[0]!r} is {_FAINT} on random inputs. Give real ones with --inputs."
+    if faint and len(faint) == len(reference.cases[0].outputs):
+        return f"every output is {_FAINT} on these inputs. Give others."
+    return ""

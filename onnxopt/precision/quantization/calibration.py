@@ -1,0 +1,42 @@
+"""Collects the statistics of activations on the user's samples. It is for a child process."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from onnxopt.data.dataset import Dataset, left_out
+from onnxopt.precision.expose import Exposed
+from onnxopt.precision.quantization.statistics import Collector, Statistics, Window
+from onnxopt.runtime.isolation import notify, progress_bar
+from onnxopt.runtime.ort import OrtRunner
+from onnxopt.runtime.runner import RunError
+
+
+class Watch(NamedTuple):
+    """An activation to observe, as an output of the model."""
+
+    output: Exposed
+    axis: int
+    window: Window | None
+
+
+def calibrate(
+    model: Path, samples: Dataset, watches: Sequence[Watch], libraries: Sequence[Path], folder: Path
+) -> tuple[list[Statistics], list[str]]:
+    """The statistics, and a warning for each sample that the model refuses."""
+    collectors = [Collector(w.axis, w.window, len(samples), folder / str(index)) for index, w in enumerate(watches)]
+    refused = []
+    with OrtRunner(model, custom_op_libs=libraries) as runner:
+        for done, sample in enumerate(samples):
+            notify(f"Calibrating {progress_bar(done / len(samples))} sample {done + 1} of {len(samples)}")
+            try:
+                outputs = runner.run(sample)
+            except RunError as error:
+                refused.append(left_out(sample.origin, error))
+                continue
+            for watch, collector in zip(watches, collectors, strict=True):
+                collector.add(*watch.output.read(outputs))
+            del outputs
+    return [collector.result() for collector in collectors], refused

@@ -1,0 +1,76 @@
+"""The samples on which a lower precision is judged, with the answers that the model gave while it was exact."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from onnxopt.data.dataset import Dataset
+from onnxopt.data.generator import InputGenerator
+from onnxopt.graph import Model
+from onnxopt.precision.request import Request
+from onnxopt.runtime.quality import Metric, Quality, resolve_kinds, with_measures
+from onnxopt.runtime.recording import Coverage
+from onnxopt.runtime.reference import Reference, Trial
+from onnxopt.session import Session, Workspace
+
+NEEDED = "the error would be too large otherwise"
+NAMED = "--keep names it"
+IGNORED = "--kind leaves it out"
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A node that stays in fp32."""
+
+    node: str
+    op: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Unmeasured:
+    output: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class ValidationSet:
+    reference: Reference
+    metrics: Mapping[str, Metric]
+    unmeasured: Sequence[Unmeasured]
+    """The outputs that have no metric."""
+    margin: float = 0
+    """Each mean is lowered by so many standard errors."""
+
+    @staticmethod
+    def record(
+        model: Model, generator: InputGenerator, coverage: Coverage, request: Request, session: Session
+    ) -> ValidationSet:
+        """Raises RunError if the model accepts no sample, and InputError for a bound that applies to no output."""
+        outputs = list(dict.fromkeys(info.name for info in model.graph.output_infos))
+        kinds = resolve_kinds(request.kinds, outputs)
+        with session.saved(model) as file:
+            reference = session.record(file, generator, coverage)
+        arguments = session.output_facts, kinds, bool(generator.given)
+        metrics = session.child.call(reference.metrics, *arguments)
+        if not request.is_quantized:  # 16 bits keep the values themselves, and not only the choices
+            metrics = {name: replace(metric, has_cosine=bool(metric.readings)) for name, metric in metrics.items()}
+
+        def why_unmeasured(name: str) -> str:
+            if kinds.get(name) == "ignore":
+                return IGNORED
+            return "it differs from run to run" if name in reference.random else "it is empty on these inputs"
+
+        unmeasured = [Unmeasured(name, why_unmeasured(name)) for name in outputs if name not in metrics]
+        return ValidationSet(reference, with_measures(metrics, request.bounds), unmeasured)
+
+    def on(self, samples: Dataset) -> ValidationSet:
+        """The same for only these samples."""
+        paths = {entry.file.path for entry in samples.entries}
+        cases = [case for case in self.reference.cases if case.sample.path in paths]
+        return replace(self, reference=replace(self.reference, cases=cases))
+
+    def measure(self, trial: Trial, workspace: Workspace) -> list[Quality]:
+        arguments = trial, None, self.metrics, self.margin
+        return workspace.child.call(self.reference.judge, *arguments, progress=workspace.progress).qualities

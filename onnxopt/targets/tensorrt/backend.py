@@ -1,0 +1,81 @@
+"""Builds models in TensorRT, and runs the engines where there is a GPU."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+from onnxopt.data import shapes_of
+from onnxopt.errors import BackendUnavailableError
+from onnxopt.runtime import chain
+from onnxopt.runtime.backend import Backend, EngineVerifier, Prepared, Workload
+from onnxopt.runtime.isolation import HANG_SECONDS
+from onnxopt.runtime.settings import EngineOptions, Settings
+from onnxopt.targets.tensorrt.build import build_file
+from onnxopt.targets.tensorrt.runtime.edition import Edition, find_edition, require_gpu
+from onnxopt.targets.tensorrt.runtime.loading import EngineFile
+from onnxopt.targets.tensorrt.runtime.profiles import profile_for
+from onnxopt.targets.tensorrt.runtime.runner import chain_on_gpu, engine_on_gpu
+from onnxopt.targets.tensorrt.verification import TensorRtVerifier
+
+
+def _installed_edition() -> Edition | None:
+    try:
+        return find_edition()
+    except BackendUnavailableError:
+        return None
+
+
+class TensorRtBackend(Backend):
+    name, library = "tensorrt", "TensorRT"
+
+    def obstacle(self, device: int = 0) -> str | None:
+        try:
+            require_gpu(device)
+        except BackendUnavailableError as error:
+            return str(error)
+        return None
+
+    def compiler(self) -> str | None:
+        edition = _installed_edition()
+        return None if edition is None else str(edition)
+
+    def checking_settings(self, settings: Settings) -> Settings:
+        edition = _installed_edition()
+        effort = None if edition and edition.rtx else 0  # classic TensorRT would time its kernels for minutes
+        return replace(settings, engine=EngineOptions(tf32=False, optimization_level=effort, timeout_s=HANG_SECONDS))
+
+    def engine_verifier(self, original: Path) -> EngineVerifier | None:
+        edition = _installed_edition()
+        return None if edition is None else TensorRtVerifier(edition, original)
+
+    def prepare(self, model: Path, workload: Workload, folder: Path | None) -> Prepared:
+        """The verifier orders the same build for the same workload, so the cache serves whichever comes second."""
+        settings = workload.settings
+        if chain.is_chain(model):  # it brings its own engines
+            kernels = sum(link.kernels or 0 for link in chain.read_manifest(model).pieces)
+            return Prepared(functools.partial(chain_on_gpu, model, settings), kernels=kernels or None)
+        engine = folder / "model.engine" if folder else None
+        profiles, examples = [profile_for(workload)], list(map(shapes_of, workload.samples))
+        try:
+            build = build_file(model, profiles, settings.engine, engine, workload.progress, examples=examples)
+        except BackendUnavailableError as error:
+            return Prepared(problem=str(error))
+        return Prepared(
+            loader=self.saved(EngineFile(engine, model), settings).loader if engine and build.built else None,
+            problem=build.error,
+            kernels=build.kernels,
+            fused_attention=build.fused_attention,
+            activation_bytes=build.activation_bytes,
+            kernel_kinds=Counter(kernel.kind for kernel in build.layers),
+            build_seconds=build.seconds,
+            warnings=build.warnings,
+        )
+
+    def saved(self, engine: EngineFile, settings: Settings) -> Prepared:
+        return Prepared(functools.partial(engine_on_gpu, engine, settings))
+
+
+BACKEND = TensorRtBackend()
