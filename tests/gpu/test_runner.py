@@ -5,10 +5,10 @@ import pytest
 from ml_dtypes import bfloat16
 
 import onnxopt
-from onnxopt.runtime import loaders
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import Settings
+from onnxopt.targets.ort_cuda.backend import on_cuda
 from onnxopt.targets.tensorrt.runtime.loading import EngineFile
 from onnxopt.targets.tensorrt.runtime.runner import engine_on_gpu
 from tests.examples import normal
@@ -23,7 +23,7 @@ EXACT = onnxopt.EngineOptions(tf32=False)
 def opened(folder, text, backend="tensorrt", sizes=None, **settings):
     model, settings = saved(folder, text, opset=21), Settings(engine=EXACT, **settings)
     if backend == "ort-cuda":
-        return loaders.on_cuda(model, settings)
+        return on_cuda(model, settings)
     onnxopt.build(model, folder / "engine", engine_options=EXACT, **sizes or {"dims": {"N": (0, 2, 8)}})
     return engine_on_gpu(EngineFile(folder / "engine"), settings)
 
