@@ -19,7 +19,7 @@ from onnxopt.symbolic import Dim
 from onnxopt.targets.tensorrt.bisection import FAILING, smallest_failing
 from onnxopt.targets.tensorrt.build import BuildResult, build_file
 from onnxopt.targets.tensorrt.limits import PARTITION, Blocker
-from onnxopt.targets.tensorrt.limits.sizes import SizeSources
+from onnxopt.targets.tensorrt.limits.size_origins import SizeSources
 from onnxopt.targets.tensorrt.runtime import profiles
 from onnxopt.targets.tensorrt.runtime.engines import trials
 from onnxopt.targets.tensorrt.runtime.options import Profile

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onnxopt.analysis.groups import Predicate, fusion_groups
 from onnxopt.graph import Graph, Node, Value
-from onnxopt.targets.tensorrt.limits.sizes import host_values
+from onnxopt.targets.tensorrt.limits.size_origins import host_values
 
 
 @dataclass(frozen=True)

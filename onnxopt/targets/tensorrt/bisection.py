@@ -24,7 +24,7 @@ from onnxopt.graph.types import FLOATS
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.runner import RunError
 from onnxopt.symbolic import Atom, Dim, Expr, evaluate
-from onnxopt.targets.tensorrt.limits.sizes import host_values
+from onnxopt.targets.tensorrt.limits.size_origins import host_values
 from onnxopt.targets.tensorrt.runtime.engines import Trial
 from onnxopt.targets.tensorrt.runtime.options import Profile, Span
 

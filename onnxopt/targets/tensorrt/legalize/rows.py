@@ -9,7 +9,7 @@ from onnx import TensorProto
 from onnxopt.graph import Node, Value
 from onnxopt.ops import Family, axis_of, operator, pad_amounts, permutation, reduced_axes, slice_ranges
 from onnxopt.symbolic import Atom, Dim, symbols
-from onnxopt.targets.tensorrt.limits.sizes import SIZE_OPERANDS
+from onnxopt.targets.tensorrt.limits.size_origins import SIZE_OPERANDS
 
 _ALONG_AN_AXIS = {"Concat": 0, "Gather": 0, "GatherElements": 0, "Hardmax": -1, "LayerNormalization": -1, "Split": 0}
 _ALONG_AN_AXIS |= {"LogSoftmax": -1, "Softmax": -1, "TopK": -1}

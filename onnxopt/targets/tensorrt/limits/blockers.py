@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import Model, Node, enclosing, label, outermost, schema
 from onnxopt.targets.tensorrt.limits import table
-from onnxopt.targets.tensorrt.limits.sizes import READ_SHAPES, SizeSources, upstream
+from onnxopt.targets.tensorrt.limits.size_origins import READ_SHAPES, SizeSources, upstream
 from onnxopt.targets.tensorrt.limits.table import Effect, Limit
 
 PARTITION = "Run it outside TensorRT with 'onnxopt partition'."

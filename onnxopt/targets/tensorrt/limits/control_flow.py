@@ -11,7 +11,7 @@ from onnxopt.graph import Graph, Node, Value, enclosing
 from onnxopt.graph.dimensions import as_runtimes_see
 from onnxopt.symbolic import Dim, is_resolved
 from onnxopt.targets.tensorrt.limits.forms import HALVES
-from onnxopt.targets.tensorrt.limits.sizes import computed_from, size_operands, upstream
+from onnxopt.targets.tensorrt.limits.size_origins import computed_from, size_operands, upstream
 
 T = TypeVar("T")
 RECURRENT = ("LSTM", "GRU", "RNN")

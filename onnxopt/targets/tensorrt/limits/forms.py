@@ -10,7 +10,7 @@ from onnxopt.analysis.loops import number_in
 from onnxopt.graph import Node
 from onnxopt.graph.types import FLOATS
 from onnxopt.symbolic import Expr
-from onnxopt.targets.tensorrt.limits.sizes import is_static
+from onnxopt.targets.tensorrt.limits.size_origins import is_static
 
 MAX_TOP_K = 3840
 MAX_WINDOW = 100_000

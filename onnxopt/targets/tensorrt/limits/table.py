@@ -25,7 +25,7 @@ from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.targets.tensorrt.limits import control_flow as flow
 from onnxopt.targets.tensorrt.limits import forms
 from onnxopt.targets.tensorrt.limits.forms import MAX_TOP_K, MAX_WINDOW, is_computed, rank
-from onnxopt.targets.tensorrt.limits.sizes import SizeSources
+from onnxopt.targets.tensorrt.limits.size_origins import SizeSources
 
 RTX, CLASSIC = "rtx", "classic"
 EDITIONS = (RTX, CLASSIC)
