@@ -174,6 +174,10 @@ class Journal:
     def mark(self) -> int:
         return len(self.edits)
 
+    def added_since(self, mark: int) -> dict[Node, None]:
+        """The nodes that were added, in order, even if they were removed again."""
+        return {node: None for node, slot, _ in self.edits[mark:] if slot == self.ADDED}
+
     def undo(self, mark: int) -> None:
         while len(self.edits) > mark:
             node, slot, old = self.edits.pop()

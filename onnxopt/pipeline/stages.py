@@ -1,10 +1,9 @@
-"""The order of the work, as a list of stages. Each names phases, and runs the plan's passes of those phases."""
+"""The order of the work. Each stage runs the plan's passes of some phases."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import replace
 
 from onnxopt.graph import Model
 from onnxopt.passes.cleanup.size_names import name_sizes
@@ -18,159 +17,85 @@ COST_GUARDED = (Phase.ROLL_UP, Phase.FOLD, Phase.LAYOUT, Phase.MERGE, Phase.SPEC
 OPTIMIZING = (Phase.CLEANUP, Phase.RECOGNIZE, Phase.RETYPE, *COST_GUARDED)
 
 
-class _Run:
-    """One model on its way through the stages."""
+def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str], None] | None = None) -> Outcome:
+    """Optimize a model in place. `progress` is told each stage's title as it starts."""
+    stages = _Stages(model, plan, evaluate, progress or (lambda title: None))
+    passes = stages.passes
+    stages.apply("Cleaning up", passes(Phase.CLEANUP))
+    stages.apply("Legalizing for the target", passes(Phase.LEGALIZE))
+    stages.apply("Recognizing activations and normalizations", passes(Phase.RECOGNIZE))
+    stages.apply("Rolling up recurrences and rotations", passes(Phase.ROLL_UP))
+    stages.force(passes(Phase.ROLL_UP))
+    stages.apply("Folding linear operators", passes(Phase.FOLD))
+    if any(node.op == "Einsum" for node in model.graph.walk()):
+        stages.apply("Absorbing shuffles into Einsums", [p for p in passes(Phase.LAYOUT) if p.name == "shuffles"])
+    stages.apply("Choosing layouts", passes(Phase.FOLD, Phase.LAYOUT))
+    stages.force(passes(Phase.FOLD, Phase.LAYOUT))
+    stages.apply("Choosing types", passes(Phase.RETYPE))
+    stages.apply("Specializing", passes(Phase.MERGE, Phase.SPECIALIZE))
+    stages.run_to_fixpoint(passes(*OPTIMIZING))
+    if stages.apply("Requantizing for the target", passes(Phase.REQUANTIZE)):
+        stages.run_to_fixpoint(passes(*OPTIMIZING))  # the costs near the quantized products have changed
+    stages.force(passes(Phase.MERGE, Phase.SPECIALIZE))
+    stages.apply("Lowering for the target", passes(Phase.LOWER), mandatory=True)
+    stages.apply("Legalizing what is left", passes(Phase.DEQUANTIZE, Phase.LEGALIZE))
+    if stages.apply("Emulating what the target lacks", passes(Phase.EMULATE)):
+        stages.run_to_fixpoint(passes(Phase.CLEANUP, Phase.LAYOUT))  # no layouts were chosen for the new nodes yet
+        stages.apply("Restoring what the target needs", passes(Phase.LEGALIZE, Phase.EMULATE))
+
+    # Only bulk work from here on, since the cleanup's rules would undo the lowering.
+    engine = stages.engine
+    engine.run([replace(p, rules=()) for p in passes(Phase.CLEANUP, Phase.FINISH) if p.bulk])
+    if engine.outcome.rewrites and not plan.selects("annotate"):
+        name_sizes(model.graph, for_fusion=False)
+    engine.outcome.warnings += engine.rw.warnings
+    return engine.outcome
+
+
+class _Stages:
+    """The ways to run a plan's passes on one model."""
 
     def __init__(self, model: Model, plan: Plan, evaluate: Evaluator, report: Callable[[str], None]) -> None:
-        self.model, self.plan, self._report = model, plan, report
+        self._plan = plan
+        self._report = report
         target = plan.destination
         self._selected = [LOWER, *(p for p in passes_of(type(target)) if plan.selects(p.name))]
+        report("Inferring shapes")
         rw = Rewriter(model, evaluate, target, plan.sizes)
-        self.engine = Engine(
-            rw,
-            self.passes((Phase.RECOGNIZE, *COST_GUARDED)),
-            trace=plan.trace,
-            fuel=plan.fuel,
-            banned=plan.banned,
-        )
+        follow_ups = self.passes(Phase.RECOGNIZE, *COST_GUARDED)
+        self.engine = Engine(rw, follow_ups, trace=plan.trace, fuel=plan.fuel, banned=plan.banned)
 
-    def passes(self, phases: Sequence[Phase]) -> list[Pass]:
+    def passes(self, *phases: Phase) -> list[Pass]:
         return [p for phase in phases for p in self._selected if p.phase is phase]
 
     def apply(self, title: str, passes: Sequence[Pass], mandatory: bool = False) -> bool:
-        """Says whether any rule fired."""
+        """Run the passes together until none finds anything. Returns whether any rule fired."""
         if not passes:
             return False
         self._report(title)
-        return self.engine.run(passes, self.passes([Phase.CLEANUP]), mandatory=mandatory)
+        return self.engine.run(passes, self.passes(Phase.CLEANUP), mandatory=mandatory)
 
+    def force(self, passes: Sequence[Pass]) -> None:
+        """Apply those of the passes that the plan forces, whatever they cost.
 
-class Stage(Protocol):
-    def __call__(self, run: _Run) -> None: ...
-
-
-@dataclass(frozen=True)
-class Apply:
-    """Run the passes together until none finds anything."""
-
-    title: str
-    phases: tuple[Phase, ...]
-    mandatory: bool = False
-    """The model is not valid without it."""
-
-    def __call__(self, run: _Run) -> None:
-        run.apply(self.title, run.passes(self.phases), self.mandatory)
-
-
-@dataclass(frozen=True)
-class HeadStart:
-    """Run one pass ahead of its phase, if the model has a certain operator."""
-
-    title: str
-    name: str
-    op: str
-
-    def __call__(self, run: _Run) -> None:
-        if any(node.op == self.op for node in run.model.graph.walk()):
-            run.apply(self.title, [p for p in run.passes(COST_GUARDED) if p.name == self.name])
-
-
-@dataclass(frozen=True)
-class Force:
-    """Apply the passes that the plan forces, whatever they cost.
-
-    What such a pass enables runs after it, and not within it, where it could undo it for ever.
-    """
-
-    phases: tuple[Phase, ...]
-
-    def __call__(self, run: _Run) -> None:
-        for p in run.passes(self.phases):
-            if not run.plan.forces(p.name):
+        The passes that such a pass enables run after it. As its follow-ups they could undo it, and it would never end.
+        """
+        for p in passes:
+            if not self._plan.forces(p.name):
                 continue
             unguarded = Pass(p.name, tuple(replace(rule, enables=()) for rule in p.rules))
-            run.apply(f"Applying {p.name}", [unguarded])
+            self.apply(f"Applying {p.name}", [unguarded])
             enabled = {name for rule in p.rules for name in rule.enables} - {p.name}
-            follow_ups = [other for other in run.passes([Phase.FOLD, Phase.LAYOUT]) if other.name in enabled]
-            run.apply(f"Following {p.name} up", follow_ups)
+            follow_ups = [other for other in self.passes(Phase.FOLD, Phase.LAYOUT) if other.name in enabled]
+            self.apply(f"Following {p.name} up", follow_ups)
 
+    def run_to_fixpoint(self, passes: Sequence[Pass]) -> None:
+        """Alternate shape inference and the passes, until a second run on the saved model would change nothing."""
+        self._alternate_with_inference(passes)
+        if self.engine.discard_recorded_types():
+            self._alternate_with_inference(passes)
 
-@dataclass(frozen=True)
-class Settle:
-    """Run the passes together on freshly inferred shapes, so that a second run on the result changes nothing."""
-
-    phases: tuple[Phase, ...]
-
-    def __call__(self, run: _Run) -> None:
-        self._settle(run)
-        if run.engine.start_afresh():
-            self._settle(run)
-
-    def _settle(self, run: _Run) -> None:
-        run.engine.infer_again()
-        while run.apply("Settling", run.passes(self.phases)):
-            run.engine.infer_again()
-
-
-@dataclass(frozen=True)
-class Requantize:
-    """Bring quantized products into the target's form. That changes the costs near them, so all passes run again."""
-
-    def __call__(self, run: _Run) -> None:
-        if run.apply("Requantizing for the target", run.passes([Phase.REQUANTIZE])):
-            Settle(OPTIMIZING)(run)
-
-
-@dataclass(frozen=True)
-class Emulate:
-    """Emulate what the target lacks. The new nodes come after the layouts were chosen, so those settle once more."""
-
-    def __call__(self, run: _Run) -> None:
-        if run.apply("Emulating what the target lacks", run.passes([Phase.EMULATE])):
-            Settle((Phase.CLEANUP, Phase.LAYOUT))(run)
-            run.apply("Restoring what the target needs", run.passes([Phase.LEGALIZE, Phase.EMULATE]))
-
-
-@dataclass(frozen=True)
-class Finish:
-    """Do the passes' bulk work alone, since their rules would undo the target's spellings."""
-
-    phases: tuple[Phase, ...]
-
-    def __call__(self, run: _Run) -> None:
-        run.engine.run([replace(p, rules=()) for p in run.passes(self.phases) if p.bulk])
-
-
-STAGES: tuple[Stage, ...] = (
-    Apply("Cleaning up", (Phase.CLEANUP,)),
-    Apply("Legalizing for the target", (Phase.LEGALIZE,)),
-    Apply("Recognizing spellings", (Phase.RECOGNIZE,)),
-    Apply("Rolling up recurrences and rotations", (Phase.ROLL_UP,)),
-    Force((Phase.ROLL_UP,)),
-    Apply("Folding linear operators", (Phase.FOLD,)),
-    HeadStart("Absorbing shuffles into Einsums", "shuffles", op="Einsum"),
-    Apply("Choosing layouts", (Phase.FOLD, Phase.LAYOUT)),
-    Force((Phase.FOLD, Phase.LAYOUT)),
-    Apply("Choosing types", (Phase.RETYPE,)),
-    Apply("Specializing", (Phase.MERGE, Phase.SPECIALIZE)),
-    Settle(OPTIMIZING),
-    Requantize(),
-    Force((Phase.MERGE, Phase.SPECIALIZE)),
-    Apply("Spelling for the target", (Phase.LOWER,), mandatory=True),
-    Apply("Legalizing what is left", (Phase.DEQUANTIZE, Phase.LEGALIZE)),
-    Emulate(),
-    Finish((Phase.CLEANUP, Phase.FINISH)),
-)
-
-
-def run(model: Model, plan: Plan, evaluate: Evaluator, progress: Callable[[str], None] | None = None) -> Outcome:
-    """Optimize a model in place. `progress` is told each stage's title as it starts."""
-    report = progress or (lambda title: None)
-    report("Inferring shapes")
-    state = _Run(model, plan, evaluate, report)
-    for stage in STAGES:
-        stage(state)
-    if state.engine.outcome.rewrites and not plan.selects("annotate"):
-        name_sizes(model.graph, for_fusion=False)
-    state.engine.outcome.warnings += state.engine.rw.warnings
-    return state.engine.outcome
+    def _alternate_with_inference(self, passes: Sequence[Pass]) -> None:
+        self.engine.infer_again()
+        while self.apply("Running all passes to a fixpoint", passes):
+            self.engine.infer_again()

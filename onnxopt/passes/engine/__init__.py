@@ -1,6 +1,6 @@
 """Applies rules to a fixpoint, each rewrite as a transaction that can be undone.
 
-There are two kinds of pass. One that *canonicalizes* moves towards a normal form, so its rewrites are always wanted.
+There are two kinds of pass. One that *canonicalizes* moves towards a canonical form, so its rewrites are always kept.
 A *cost-guarded* one keeps a rewrite only if the estimated cost falls. The cost is a function of the graph and cannot
 fall for ever, so no iteration needs a cap.
 
@@ -12,39 +12,18 @@ Take `merge_siblings`, which is cost-guarded and enables the pass "shuffles", on
                                                             3. the cost and the invariants are checked
 
 The follow-ups are the canonicalizing rules and those of the enabled passes. Each is a transaction nested in the first,
-which is called *top-level*. If step 3 objects, the journal takes all of it back. Otherwise the rewrite is committed,
+which is called *top-level*. If step 3 objects, the journal undoes all of it. Otherwise the rewrite is committed,
 and the affected nodes go to the front of the worklist.
 
     driver        runs a stage: bulk work, then sweeps until one changes nothing
     transactions  tries one rule on one node
     edits         wires a replacement in, and reads from the journal what that affected
     worklist      the nodes to visit, and the rules for each operator
-    precedents    spares a costly trial where like blocks have refused it
     limits        fuel and banned rewrites, which find and avoid a wrong one
-    trace         records each step
-    outcome       what a run reports
+    outcome       what a run reports, and the trace of its steps
 """
 
 from onnxopt.passes.engine.driver import Engine
-from onnxopt.passes.engine.outcome import (
-    BulkStep,
-    FollowUp,
-    NodeLabel,
-    Outcome,
-    RefusalStep,
-    RewriteKey,
-    RewriteStep,
-    Step,
-)
+from onnxopt.passes.engine.outcome import BulkStep, NodeLabel, Outcome, RefusalStep, RewriteKey, RewriteStep, Step
 
-__all__ = [
-    "BulkStep",
-    "Engine",
-    "FollowUp",
-    "NodeLabel",
-    "Outcome",
-    "RefusalStep",
-    "RewriteKey",
-    "RewriteStep",
-    "Step",
-]
+__all__ = ["BulkStep", "Engine", "NodeLabel", "Outcome", "RefusalStep", "RewriteKey", "RewriteStep", "Step"]

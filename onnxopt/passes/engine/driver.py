@@ -6,8 +6,7 @@ from collections.abc import Collection, Sequence
 
 from onnxopt.graph import Node
 from onnxopt.passes.engine.limits import Limits
-from onnxopt.passes.engine.outcome import Outcome, RewriteKey
-from onnxopt.passes.engine.trace import Trace
+from onnxopt.passes.engine.outcome import Outcome, RewriteKey, Trace
 from onnxopt.passes.engine.transactions import Transactions
 from onnxopt.passes.engine.worklist import RuleIndex, Worklist
 from onnxopt.passes.rules import Pass, Rewriter
@@ -42,30 +41,27 @@ class Engine:
         """The model's nodes, sorted once for all the sweeps that change nothing."""
 
     def run(self, passes: Sequence[Pass], canonicalizers: Sequence[Pass] = (), *, mandatory: bool = False) -> bool:
-        """Apply the passes to the whole model, and the canonicalizers around each change. Says if any rule fired.
+        """Apply the passes to the whole model, and the canonicalizers around each change.
 
-        Passes that are `mandatory`, because the model is not valid without them, use no fuel and cannot be banned.
+        Returns whether any rule fired. Passes are `mandatory` if the model is not valid without them. Those use no fuel
+        and cannot be banned.
         """
         self._limits.exempt = passes if mandatory else ()
-        for p in passes:
-            self._run_bulk(p)
-        if self._graph.journal.edits:
-            self._transactions.close_journal()
-            self._note_change()
+        self._run_bulk(passes)
         has_fired = self._run_to_fixpoint(passes, canonicalizers)
         if self._trace:
             self.outcome.steps = self._trace.steps()
         return has_fired
 
     def infer_again(self) -> None:
-        """Rewrites keep the types that they planned for, and inference may now know better ones."""
+        """Infer all types again, which may refine those that rewrites recorded."""
         retyped = [node for node in self._graph.sorted() if self.rw.shapes.update(node)]
         if retyped:
             self._close_ledger()
             self._at_fixpoint.clear()
 
-    def start_afresh(self) -> bool:
-        """Know only what a second run would. Says whether that is anything else, so that rules may decide otherwise."""
+    def discard_recorded_types(self) -> bool:
+        """Discard what rewrites recorded of sizes, if inference alone would differ. Returns whether it does."""
         is_different = self.rw.forget_history()
         if is_different:
             self._at_fixpoint.clear()
@@ -80,19 +76,21 @@ class Engine:
         self._at_fixpoint.clear()
         self._order = None
 
-    def _run_bulk(self, p: Pass) -> None:
-        if not p.bulk or not self._limits.has_fuel(p):
-            return
-        key = self._limits.next_bulk_key(p, p.bulk.__name__)
-        if self._limits.bans(p, key):
-            return
-        if count := p.bulk(self.rw):
-            self._order = None
-            self.outcome.rewrites[p.name] += count
-            self._limits.spend(p, key)
-            self._limits.number_nodes(self._graph)
-            if self._trace:
-                self._trace.bulk(p, p.bulk, count)
+    def _run_bulk(self, passes: Sequence[Pass]) -> None:
+        for p in passes:
+            if not p.bulk or not self._limits.has_fuel(p):
+                continue
+            key = self._limits.next_bulk_key(p, p.bulk.__name__)
+            if not self._limits.bans(p, key) and (count := p.bulk(self.rw)):
+                self._order = None
+                self.outcome.rewrites[p.name] += count
+                self._limits.spend(p, key)
+                self._limits.number_nodes(self._graph)
+                if self._trace:
+                    self._trace.bulk(p, p.bulk, count)
+        if self._graph.journal.edits:
+            self._transactions.close_journal()
+            self._note_change()
 
     def _run_to_fixpoint(self, passes: Sequence[Pass], canonicalizers: Sequence[Pass]) -> bool:
         active = list(dict.fromkeys([*canonicalizers, *passes]))
@@ -107,6 +105,9 @@ class Engine:
             if self._sweep(RuleIndex(pending), active_rules):
                 has_fired = True
                 self._note_change()
+                if self._transactions.ledger:
+                    # Merge the new constants before the next sweep. Afterwards, that would make its trials stale.
+                    self._run_bulk(canonicalizers)
             else:
                 self._at_fixpoint.update(pending)
         return has_fired
@@ -115,8 +116,8 @@ class Engine:
         return bool(p.rules) and p not in self._at_fixpoint and self._limits.has_fuel(p)
 
     def _sweep(self, pending_rules: RuleIndex, active_rules: RuleIndex) -> bool:
-        """Try the pending rules on every node, and all active ones on what a change affects. Says if any fired."""
-        self.rw.sweep += 1
+        """Try the pending rules on every node, and all active ones near a change. Returns whether any fired."""
+        self._transactions.start_sweep()
         if self._order is None:
             self._order = list(self._graph.walk())
         worklist = Worklist(pending_rules.candidates(self._order))

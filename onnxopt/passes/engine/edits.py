@@ -1,9 +1,9 @@
-"""Wiring a replacement into the graph, and reading from the journal what the edits since some mark amount to."""
+"""Wiring a replacement into the graph, and finding from the journal what it affected."""
 
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from onnxopt.analysis.shapes import Shapes, merge
 from onnxopt.graph import Journal, Node, Value
@@ -12,24 +12,24 @@ from onnxopt.ops.crossing import SHUFFLE_OPS
 from onnxopt.ops.table import is_removable
 from onnxopt.passes.rules import GROWTH_BYTES, Rewriter
 
-_WIDE = 256  # a node with more operands and results waits for the next sweep, and is not tried after each change
+_MOST_PORTS = 256  # a node with more inputs and outputs waits for the next sweep, and is not tried after each change
 
 
 def substitute(rw: Rewriter, replacements: Mapping[Value, Value], mark: int) -> list[Node]:
     """Redirect the uses of each old value, and remove what that leaves dead. Returns the nodes that were retyped."""
     graph = rw.model.graph
-    made = _nodes_made(graph.journal, mark)
-    better_informed: list[Node] = []
+    made = graph.journal.added_since(mark)
+    to_retype: list[Node] = []
     for old, new in replacements.items():
         _inherit(old, new, is_fresh=new.producer in made)
-        better_informed += _readers_to_retype(old, new)
+        to_retype += _readers_to_retype(old, new)
     for old, new in replacements.items():
         while new in replacements and replacements[new] is not new:
             new = replacements[new]
         graph.replace(old, new)
     replaced = [old.producer for old in replacements if old.producer]
     _remove_dead([*made, *replaced], rw.opset)
-    return _propagate_types(rw.shapes, better_informed)
+    return _propagate_types(rw.shapes, to_retype)
 
 
 def _inherit(old: Value, new: Value, is_fresh: bool) -> None:
@@ -43,16 +43,16 @@ def _inherit(old: Value, new: Value, is_fresh: bool) -> None:
 def _readers_to_retype(old: Value, new: Value) -> list[Node]:
     if new.type != old.type:
         return old.consumers
-    if new.const and not old.const:  # it may be a parameter, though not of a Concat, which can be very wide
+    if new.const and not old.const:  # it may be a parameter, though not of a Concat, which can have very many inputs
         return [reader for reader in old.consumers if reader.op != "Concat"]
     return []
 
 
-def _remove_dead(suspects: list[Node], opset: int) -> None:
-    while suspects:
-        node = suspects.pop()
+def _remove_dead(candidates: list[Node], opset: int) -> None:
+    while candidates:
+        node = candidates.pop()
         if node.alive and is_removable(node, opset):
-            suspects += [value.producer for value in node.operands() if value.producer]
+            candidates += [value.producer for value in node.operands() if value.producer]
             node.graph.remove(node)
 
 
@@ -66,10 +66,6 @@ def _propagate_types(shapes: Shapes, start: Iterable[Node]) -> list[Node]:
             retyped[node] = None
             queue.extend(dict.fromkeys(reader for value in node.outputs for reader in value.consumers))
     return list(retyped)
-
-
-def _nodes_made(journal: Journal, mark: int) -> Collection[Node]:
-    return {node: None for node, slot, _ in journal.edits[mark:] if slot == Journal.ADDED}
 
 
 def affected_nodes(journal: Journal, mark: int, retyped: Iterable[Node]) -> list[Node]:
@@ -88,8 +84,8 @@ def affected_nodes(journal: Journal, mark: int, retyped: Iterable[Node]) -> list
         if is_rewired:
             _add_nodes_past_shuffles(node, affected)
     affected.update(dict.fromkeys(retyped))
-    made = _nodes_made(journal, mark)
-    return [node for node in affected if node.alive and (node in made or not _is_wide(node))]
+    made = journal.added_since(mark)
+    return [node for node in affected if node.alive and (node in made or node.ports <= _MOST_PORTS)]
 
 
 def _add_nodes_past_shuffles(node: Node, found: dict[Node, None]) -> None:
@@ -101,12 +97,8 @@ def _add_nodes_past_shuffles(node: Node, found: dict[Node, None]) -> None:
         node = reader
 
 
-def _is_wide(node: Node) -> bool:
-    return len(node.inputs) + len(node.outputs) > _WIDE
-
-
 def outgrows_constants(journal: Journal, mark: int, growth: float) -> bool:
-    """Whether the constants that came into use outweigh those that fell out of use by more than a rewrite may."""
+    """Whether the edits add more bytes of constants, beyond those that they free, than a rewrite is allowed."""
     added = 0
     freed = sum(coefficient_bytes(node) for node, slot, _ in journal.edits[mark:] if slot == Journal.REMOVED)
     for value, uses_gained in _uses_gained(journal, mark).items():

@@ -1,4 +1,4 @@
-"""Fuel and bans: the means to find one wrong rewrite, and to do without it.
+"""Fuel and bans: the means to find one wrong rewrite by bisection, and to leave it out.
 
 Runs are deterministic, so a run with fuel N makes the first N rewrites of a run with no limit. If the model is right
 with fuel 16 and wrong with 17, the last rewrite of that run is at fault, and the next run bans its key.
@@ -31,7 +31,7 @@ class Limits:
         """Give a position to each node that has none.
 
         A new node takes the `place` of the one that it replaces, so a ban outlives the rebuilding of its root.
-        But places are counted through the whole process, and positions within this model.
+        Places are numbered across the whole process, while positions start at 0 for each model.
         """
         for node in graph.nodes:
             self._position(node)

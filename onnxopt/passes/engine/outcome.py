@@ -1,13 +1,16 @@
-"""What a run of the engine reports."""
+"""What a run of the engine reports, and the trace that records its steps."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from onnxopt.analysis.cost import Cost
-from onnxopt.graph import Node
+from onnxopt.graph import Node, label
+from onnxopt.passes.invariants import Change
+from onnxopt.passes.rules import Pass, Rule
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,11 @@ class NodeLabel:
     op: str
 
 
-@dataclass(frozen=True, slots=True)
-class FollowUp:
+class FollowUp(NamedTuple):
     """A rewrite that ran within another, and was committed with it."""
 
     pass_name: str
     rule: str
-    root: NodeLabel
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +65,7 @@ class RefusalStep:
     root: NodeLabel
     reason: str
     cost_before: Cost | None
-    """Of the whole model. None unless the rule built a replacement that the cost model turned down."""
+    """Of the whole model. None unless the rule built a replacement that the cost model rejected."""
     cost_after: Cost | None
     """What the last such replacement would have cost."""
 
@@ -101,3 +102,58 @@ class Outcome:
     """The last of those."""
     steps: list[Step] = field(default_factory=list)
     """All that happened, in order, if the run was traced."""
+
+
+class Application(NamedTuple):
+    """A pass's rule at one node."""
+
+    of_pass: Pass
+    rule: Rule
+    root: Node
+
+
+class Costs(NamedTuple):
+    before: Cost | None = None
+    after: Cost | None = None
+
+
+class Trace:
+    """Keeps one refusal for each node and rule, so its size depends on the model and not on the number of sweeps."""
+
+    def __init__(self) -> None:
+        self._steps: dict[Hashable, Step] = {}
+
+    def steps(self) -> list[Step]:
+        return list(self._steps.values())
+
+    def rewrite(self, applied: Sequence[Application], change: Change, costs: Costs) -> None:
+        """Record a top-level rewrite. It is the first of those applied, and the rest are its follow-ups."""
+        (p, rule, root), *nested = applied
+        self._steps[object()] = RewriteStep(
+            pass_name=p.name,
+            rule=rule.name,
+            summary=_summary(rule.apply),
+            root=_labelled(root),
+            removed=tuple(map(_labelled, change.removed)),
+            added=tuple(map(_labelled, change.added)),
+            follow_ups=tuple(FollowUp(one.of_pass.name, one.rule.name) for one in nested),
+            cost_before=costs.before,
+            cost_after=costs.after,
+        )
+
+    def refusal(self, refused: Application, reason: str, costs: Costs) -> None:
+        p, rule, root = refused
+        key = (root, rule.apply)
+        self._steps.pop(key, None)  # so that the new one comes last
+        self._steps[key] = RefusalStep(p.name, rule.name, _summary(rule.apply), _labelled(root), reason, *costs)
+
+    def bulk(self, p: Pass, work: Callable[..., object], count: int) -> None:
+        self._steps[object()] = BulkStep(p.name, work.__name__, _summary(work), count)
+
+
+def _summary(function: Callable[..., object]) -> str:
+    return (function.__doc__ or "").partition("\n")[0]
+
+
+def _labelled(node: Node) -> NodeLabel:
+    return NodeLabel(label(node), node.op)

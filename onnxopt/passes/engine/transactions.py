@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from types import GeneratorType
 from typing import NamedTuple, cast
 
 from onnxopt.analysis.cost import Cost, Ledger
 from onnxopt.analysis.cost.ledger import Checkpoint
+from onnxopt.analysis.fingerprint import fingerprint, surroundings
 from onnxopt.graph import Node, NotConstant, UnknownRank, Value
 from onnxopt.passes.engine.edits import affected_nodes, outgrows_constants, substitute
 from onnxopt.passes.engine.limits import Limits
-from onnxopt.passes.engine.outcome import Outcome
-from onnxopt.passes.engine.precedents import Precedents
-from onnxopt.passes.engine.trace import Application, Costs, Trace
+from onnxopt.passes.engine.outcome import Application, Costs, Outcome, Trace
 from onnxopt.passes.engine.worklist import RuleIndex, Worklist
 from onnxopt.passes.invariants import Change, Invariant, KernelsExist, LoadingSurvives, PinsSurvive, SparsitySurvives
 from onnxopt.passes.invariants.growth import steeper_growth
@@ -24,8 +24,10 @@ _COPIES_A_CONSTANT = Refusal("a large constant would be copied")
 _BANNED = Refusal("it is banned, because it gave a wrong result")
 _REFUSED_ELSEWHERE = Refusal("it did not pay in the blocks that are built alike")
 _NOT_PRICED = Costs()
-_ONLY_A_RUN_CAN_TELL = (NotConstant, UnknownRank)
+_NOT_KNOWN_STATICALLY = (NotConstant, UnknownRank)
 """A rule that raises one of these has refused."""
+_CONTEXT = 8  # how far from the root two places must be alike, which is from a projection to past its attention
+_ENOUGH_REFUSALS = 3  # more than one, since similar places have other weights, on which a follow-up may depend
 
 
 class _Savepoint(NamedTuple):
@@ -61,9 +63,10 @@ class Transactions:
             LoadingSurvives(rw.model.graph),
             PinsSurvive(rw.target.pinned(rw.model.graph)),
         )
-        """Follow-ups are held to these one by one, so that one of them cannot take the whole transaction down."""
+        """Each follow-up is checked against these, so that one bad follow-up does not fail the whole transaction."""
         self._invariants: tuple[Invariant, ...] = (*self._nested_invariants, SparsitySurvives())
-        self._precedents = Precedents()
+        self._failed_trials: Counter[Hashable] = Counter()
+        """How often an expensive trial failed in this sweep, by its `_trial_key`."""
         self._canonicalizers: Sequence[Pass] = ()
         self._follow_ups: dict[Rule, list[RuleIndex]] = {}
         self._applied: list[Application] = []
@@ -73,6 +76,11 @@ class Transactions:
         """Name the passes that follow up every cost-guarded rewrite from now on."""
         self._canonicalizers = passes
         self._follow_ups.clear()
+
+    def start_sweep(self) -> None:
+        """Forget the failed trials. The last sweep changes nothing, so it then decides as a second run would."""
+        self._rw.sweep += 1
+        self._failed_trials.clear()
 
     def rewrite(self, node: Node, rules: RuleIndex, nested: bool = False) -> list[Node] | None:
         """Make the first rewrite that holds at a node. Returns the nodes that it affected, or None if there is none."""
@@ -101,21 +109,21 @@ class Transactions:
         """Ask a rule about a node. Nearly always it refuses at once, and no transaction is opened."""
         rw, edits = self._rw, self._journal.edits
         if nested and p.cost_guarded and self.ledger:
-            self.ledger.catch_up()  # with the enclosing transaction, for which this one must get no credit
+            self.ledger.catch_up()  # so that the enclosing transaction's gain is not counted as this one's
         mark = len(edits)
         rw.graph, rw.root, rw.is_nested = node.graph, node, nested
         try:
             offer = rule.apply(node, rw)
-        except _ONLY_A_RUN_CAN_TELL as cause:
+        except _NOT_KNOWN_STATICALLY as cause:
             offer = Refusal(str(cause))
-        is_costly = p.cost_guarded and rule.enables and not nested and not isinstance(offer, Refusal)
-        case = self._precedents.case(rule, node, rw.sweep) if is_costly else None
-        if case and self._precedents.is_settled(case):
+        is_expensive = p.cost_guarded and rule.enables and not nested and not isinstance(offer, Refusal)
+        key = _trial_key(rule, node) if is_expensive else None
+        if key and self._failed_trials[key] >= _ENOUGH_REFUSALS:
             offer = _REFUSED_ELSEWHERE
         if not isinstance(offer, Refusal):
             affected = self._transact(Application(p, rule, node), _alternatives(offer), mark, nested)
-            if case and affected is None:
-                self._precedents.refuse(case)
+            if key and affected is None:
+                self._failed_trials[key] += 1
             return affected
         if len(edits) > mark:
             self._journal.undo(mark)
@@ -151,7 +159,7 @@ class Transactions:
         return None
 
     def _apply(self, application: Application, rewrite: Value | Mapping[Value, Value], mark: int) -> list[Node]:
-        """Wire a replacement in and follow it up. Returns the nodes that it retyped."""
+        """Wire a replacement in and run its follow-ups. Returns the nodes that it retyped."""
         p, rule, root = application
         replacements = {root.output: rewrite} if isinstance(rewrite, Value) else rewrite
         retyped = substitute(self._rw, replacements, mark)
@@ -177,12 +185,10 @@ class Transactions:
         return self._follow_ups[rule]
 
     def _objection(self, application: Application, start: _Savepoint, nested: bool) -> Refusal | None:
-        """Why the edits since the savepoint may not stay, if they may not."""
+        """Why the edits since the savepoint must be undone, or None if they may stay."""
+        p, rule, _ = application
         if self.ledger and start.checkpoint and not self.ledger.has_improved(start.checkpoint, not nested):
             return _COSTS_NO_LESS
-        return self._broken_invariant(application.of_pass, application.rule, start, nested)
-
-    def _broken_invariant(self, p: Pass, rule: Rule, start: _Savepoint, nested: bool) -> Refusal | None:
         if p.cost_guarded and outgrows_constants(self._journal, start.mark, rule.growth):
             return _COPIES_A_CONSTANT
         change = Change.since(self._journal, start.mark)
@@ -229,11 +235,22 @@ class Transactions:
             self._trace.refusal(Application(p, rule, node), refusal.reason, costs)
 
 
+def _trial_key(rule: Rule, root: Node) -> Hashable:
+    """Equal for the places where a rule meets the same structure.
+
+    A rule that enables other passes is expensive to try, since they all run before its cost is known. In a deep
+    transformer it then fails in every layer for the same reason, so after a few failures the other layers are skipped.
+    That can miss a rewrite, but never make a wrong one.
+    """
+    nodes = surroundings([root], _CONTEXT)
+    return rule, nodes.index(root), fingerprint(nodes)
+
+
 def _alternatives(offer: Rewrite | Iterator[Rewrite]) -> Iterator[Rewrite]:
     if not isinstance(offer, GeneratorType):
         yield cast("Rewrite", offer)
         return
     try:
         yield from offer
-    except _ONLY_A_RUN_CAN_TELL as cause:
+    except _NOT_KNOWN_STATICALLY as cause:
         yield Refusal(str(cause))

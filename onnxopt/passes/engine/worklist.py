@@ -25,7 +25,7 @@ class RuleIndex(dict[str, list[tuple[Pass, Rule]]]):
 
 
 class Worklist:
-    """A queue that holds a node at most once, and passes over those that were removed while they waited."""
+    """A queue that holds a node at most once, and skips those that were removed while they waited."""
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._queue = deque(nodes)

@@ -19,7 +19,7 @@ class Change(NamedTuple):
     @staticmethod
     def since(journal: Journal, mark: int) -> Change:
         edits = journal.edits[mark:]
-        made = {node: None for node, slot, _ in edits if slot == Journal.ADDED}
+        made = journal.added_since(mark)
         return Change(
             added=[node for node in made if node.alive],
             removed=[node for node, slot, _ in edits if slot == Journal.REMOVED and node not in made],
