@@ -159,18 +159,20 @@ class Phase(enum.Enum):
     FINISH = "the stored shapes are corrected"
 
 
+COST_GUARDED = (Phase.ROLL_UP, Phase.FOLD, Phase.LAYOUT, Phase.MERGE, Phase.SPECIALIZE)
+"""In these phases a rewrite is kept only if the target's cost falls. Any other pass must terminate by itself."""
+
+
 @dataclass(frozen=True, eq=False)
 class Pass:
     """Rules that users select by one name. This is the one declaration of a pass.
 
-    A `cost_guarded` pass keeps a rewrite only if the target's cost falls. Every other pass canonicalizes,
-    and must terminate by itself. `bulk` does work on the whole model that would be slow node by node,
-    before the rules, and returns the number of changes; the journal need not record them.
+    `bulk` runs before the rules, for work on the whole model that would be slow node by node. It returns the number of
+    its changes, which the journal need not record.
     """
 
     name: str
     rules: tuple[Rule, ...] = ()
-    cost_guarded: bool = False
     bulk: Callable[[Rewriter], int] | None = None
     _: KW_ONLY
     summary: str = ""
@@ -181,3 +183,7 @@ class Pass:
     """False if it has rules that undo each other, which only the cost keeps apart. Forcing it then does nothing."""
     forced_by_name: bool = False
     """Naming it in `--passes` applies it whatever the cost."""
+
+    @functools.cached_property
+    def cost_guarded(self) -> bool:
+        return self.phase in COST_GUARDED

@@ -9,11 +9,10 @@ from onnxopt.graph import Model
 from onnxopt.passes.cleanup.size_names import name_sizes
 from onnxopt.passes.engine import Engine, Outcome
 from onnxopt.passes.recognition import LOWER
-from onnxopt.passes.rules import Evaluator, Pass, Phase, Rewriter
+from onnxopt.passes.rules import COST_GUARDED, Evaluator, Pass, Phase, Rewriter
 from onnxopt.pipeline.catalog import passes_of
 from onnxopt.pipeline.plan import Plan
 
-COST_GUARDED = (Phase.ROLL_UP, Phase.FOLD, Phase.LAYOUT, Phase.MERGE, Phase.SPECIALIZE)
 OPTIMIZING = (Phase.CLEANUP, Phase.RECOGNIZE, Phase.RETYPE, *COST_GUARDED)
 
 

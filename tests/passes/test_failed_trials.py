@@ -1,6 +1,6 @@
 from onnxopt import graph
 from onnxopt.passes.engine import Engine
-from onnxopt.passes.rules import Pass, Refusal, Rewriter, rule
+from onnxopt.passes.rules import Pass, Phase, Refusal, Rewriter, rule
 from onnxopt.pipeline import Plan
 from tests.passes.programs import program
 
@@ -20,6 +20,6 @@ def test_like_blocks_are_spared_a_trial_that_others_refused_and_unlike_ones_are_
     blocks = [f"x{i + 1} = Relu(MatMul(x{i}, W{i}[8,8]))" for i in range(60)]
     model = graph.from_proto(program(f"x0[4,8]: {'; '.join(blocks)}; Relu(Softmax(x60))"))
     last = model.graph.outputs[0].producer
-    passes = [Pass("negate", (negate_twice,), cost_guarded=True), Pass("watch", (watch,), cost_guarded=True)]
+    passes = [Pass("negate", (negate_twice,), phase=Phase.FOLD), Pass("watch", (watch,), phase=Phase.FOLD)]
     Engine(Rewriter(model, lambda _: None, Plan().destination, {}), passes).run(passes[:1])
     assert last.place in tried and len(set(tried)) < 20

@@ -4,8 +4,6 @@ from pathlib import Path
 import pytest
 
 import onnxopt
-from onnxopt.pipeline.catalog import PASSES
-from onnxopt.pipeline.stages import COST_GUARDED
 from onnxopt.targets import TARGETS, backend_named
 from onnxopt.targets.target import target_named
 from tests.passes.programs import program
@@ -29,10 +27,6 @@ def test_no_code_compares_a_target_s_name():
             if names_one and "target" in ast.unparse(node):
                 found.append(f"{path.name}:{node.lineno}")
     assert found == []
-
-
-def test_each_pass_is_judged_as_its_phase_is():
-    assert [name for name, p in PASSES.items() if p.cost_guarded != (p.phase in COST_GUARDED)] == []
 
 
 def test_a_precision_that_the_target_cannot_run_is_refused():

@@ -9,7 +9,6 @@ PASSES = (
         (implicit.expand_afterwards, implicit.read_without_copies, implicit.batch_into_rows, implicit.group_heads),
         summary="Let products and elementwise operators broadcast what Expand, Tile or Gather would copy",
         phase=Phase.FOLD,
-        cost_guarded=True,
         optional=True,
     ),
 )

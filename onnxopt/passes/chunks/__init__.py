@@ -22,7 +22,6 @@ PASSES = (
         (hoist.common_operator,),
         summary="Move the operator that all parts of a Split share above it",
         phase=Phase.FOLD,
-        cost_guarded=True,
         optional=True,
     ),
     Pass(
@@ -30,7 +29,6 @@ PASSES = (
         (projections.split_into_weights,),
         summary="Move a Split through shuffles and activations into the weights before it",
         phase=Phase.FOLD,
-        cost_guarded=True,
         optional=True,
     ),
     Pass(
@@ -38,7 +36,6 @@ PASSES = (
         (projections.merge_siblings,),
         summary="Merge the MatMuls, Gemms or Convs of one input into one and a Split",
         phase=Phase.MERGE,
-        cost_guarded=True,
         optional=True,
     ),
     Pass(
@@ -46,7 +43,6 @@ PASSES = (
         (projections.batch_steps,),
         summary="Give the steps of an unrolled recurrence one input projection",
         phase=Phase.MERGE,
-        cost_guarded=True,
         optional=True,
     ),
     Pass(
@@ -54,7 +50,6 @@ PASSES = (
         (hoist.hoist, hoist.hoist_slices),
         summary="Move a Split above broadcasting elementwise operators",
         phase=Phase.MERGE,
-        cost_guarded=True,
         optional=True,
         forced_by_name=True,
     ),

@@ -32,7 +32,6 @@ PASSES = (
         (recurrences.lstm, recurrences.gru),
         summary="Turn unrolled LSTM and GRU cells into one operator",
         phase=Phase.ROLL_UP,
-        cost_guarded=True,
         optional=True,
     ),
 )

@@ -9,7 +9,6 @@ PASSES = (
         (hoist.hoist_selection,),
         summary="Move a Gather or Slice up, so that only the rows that it reads are computed",
         phase=Phase.FOLD,
-        cost_guarded=True,
         optional=True,
         forcible=False,
     ),

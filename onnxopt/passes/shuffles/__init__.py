@@ -23,7 +23,6 @@ PASSES = (
         ),
         summary="Move reshapes and transposes, region by region, to where they cancel or copy least",
         phase=Phase.LAYOUT,
-        cost_guarded=True,
         optional=True,
         forcible=False,
     ),
@@ -32,7 +31,6 @@ PASSES = (
         (einsum.einsum_as_matmul,),
         summary="Turn an Einsum into MatMul where that costs no more",
         phase=Phase.LAYOUT,
-        cost_guarded=True,
         optional=True,
     ),
 )

@@ -11,7 +11,6 @@ PASSES = (
         (gathers.moves_as_gather,),
         summary="Turn long chains of Slice, Concat and shuffles into one Gather",
         phase=Phase.FOLD,
-        cost_guarded=True,
         optional=True,
     ),
     Pass(
@@ -19,7 +18,6 @@ PASSES = (
         (convolutions.along_width, convolutions.transposed_as_plain),
         summary="Write 1-D and transposed convolutions as plain 2-D ones",
         phase=Phase.SPECIALIZE,
-        cost_guarded=True,
         optional=True,
     ),
     Pass(
@@ -27,7 +25,6 @@ PASSES = (
         (folding.as_batch_norm,),
         summary="Write a scale and shift between Convs as BatchNormalization",
         phase=Phase.SPECIALIZE,
-        cost_guarded=True,
         optional=True,
     ),
     Pass(
@@ -35,7 +32,6 @@ PASSES = (
         (norms.residual_as_sum,),
         summary="Write the residual Add before a LayerNorm as Sum",
         phase=Phase.SPECIALIZE,
-        cost_guarded=True,
         optional=True,
     ),
     Pass(
@@ -43,7 +39,6 @@ PASSES = (
         (tiles.tile,),
         summary="Compute long attention by head and block of rows",
         phase=Phase.SPECIALIZE,
-        cost_guarded=True,
         optional=True,
     ),
 )

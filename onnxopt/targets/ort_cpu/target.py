@@ -60,7 +60,6 @@ class OrtCpu(Target):
             (decompose.by_definition,),
             summary="Decompose a fused operator whose kernel is slower than its parts",
             phase=Phase.SPECIALIZE,
-            cost_guarded=True,
             optional=True,
         ),
         Pass(
@@ -68,7 +67,6 @@ class OrtCpu(Target):
             (upsampling.before_enlarging,),
             summary="Convolve an image before it is enlarged",
             phase=Phase.SPECIALIZE,
-            cost_guarded=True,
             optional=True,
         ),
         Pass(
@@ -76,7 +74,6 @@ class OrtCpu(Target):
             (winograd.winograd,),
             summary="Compute convolutions with many channels with fewer multiplications",
             phase=Phase.SPECIALIZE,
-            cost_guarded=True,
             optional=True,
         ),
     )
@@ -86,7 +83,6 @@ class OrtCpu(Target):
             (rotary.as_rotary_embedding,),
             summary="Write a rotary position embedding as opset 23's operator",
             phase=Phase.ROLL_UP,
-            cost_guarded=True,
             optional=True,
         ),
         Pass(
@@ -94,7 +90,6 @@ class OrtCpu(Target):
             (products.conv_for_few_rows, products.linear_as_conv),
             summary="Write MatMuls with constant weights as 1×1 Convs",
             phase=Phase.SPECIALIZE,
-            cost_guarded=True,
             optional=True,
         ),
         Pass(
@@ -102,7 +97,6 @@ class OrtCpu(Target):
             (filling.pad_channels, filling.interleave_columns),
             summary="Fill the channel blocks of the convolution kernels",
             phase=Phase.SPECIALIZE,
-            cost_guarded=True,
             optional=True,
         ),
         Pass(
@@ -110,7 +104,6 @@ class OrtCpu(Target):
             (decompose.decompose_prelu,),
             summary="Decompose PRelu into vectorized operators",
             phase=Phase.SPECIALIZE,
-            cost_guarded=True,
             optional=True,
         ),
         Pass(
@@ -124,7 +117,6 @@ class OrtCpu(Target):
             (reductions.on_last_axes,),
             summary="Transpose so that a normalization or reduction works along rows",
             phase=Phase.SPECIALIZE,
-            cost_guarded=True,
             optional=True,
         ),
     )

@@ -37,7 +37,6 @@ class TensorRt(Target):
             (attention.pad_heads,),
             summary="Pad attention heads to a multiple of 8 in the weights, not in copies",
             phase=Phase.FOLD,
-            cost_guarded=True,
             optional=True,
         ),
         Pass(
@@ -45,7 +44,6 @@ class TensorRt(Target):
             (attention.pair_queries,),
             summary="Give an attention of one head a second, so that TensorRT fuses it",
             phase=Phase.FOLD,
-            cost_guarded=True,
             optional=True,
         ),
         Pass(
@@ -53,7 +51,6 @@ class TensorRt(Target):
             (attention.transpose_before_split,),
             summary="Transpose a merged projection before its Split, so that one copy makes all heads",
             phase=Phase.MERGE,
-            cost_guarded=True,
             optional=True,
         ),
         Pass(
@@ -61,7 +58,6 @@ class TensorRt(Target):
             (attention.sequence_first,),
             summary="Order a batch's tokens as the attention kernel reads them, through all blocks",
             phase=Phase.FOLD,
-            cost_guarded=True,
             optional=True,
         ),
     )
