@@ -56,12 +56,17 @@ class SourceFile:
             yield stream
 
     def read(self, offset: int, length: int) -> bytes:
+        return self.read_each([offset], length)[0]
+
+    def read_each(self, offsets: Sequence[int], length: int) -> list[bytes]:
+        pieces = []
         with self.opened() as stream:
-            stream.seek(offset)
-            content = stream.read(length)
-        if len(content) < length:
+            for offset in offsets:
+                stream.seek(offset)
+                pieces.append(stream.read(length))
+        if any(len(piece) < length for piece in pieces):
             raise self._changed()
-        return content
+        return pieces
 
     def _open(self) -> BinaryIO:
         try:

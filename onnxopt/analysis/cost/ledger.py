@@ -102,9 +102,6 @@ class Ledger:
         self.total = Cost(*map(sum, zip(*(entry.cost for entry in self._entries.values()), strict=True)))
         self.committed_total = self.total
 
-    def cost(self, node: Node) -> Cost:
-        return self._entries[node].cost
-
     def cpu_ns_by_operator(self) -> Counter[str]:
         totals: Counter[str] = Counter()
         for node, entry in self._entries.items():
@@ -148,9 +145,9 @@ class Ledger:
         self.catch_up()
         change = self.total - since.total
         is_cheaper = self._cost_model.objective(change) < (0, 0, 0, 0)
-        return is_cheaper and self._cost_model.is_harmless(change, lambda: self.former_cost(since))
+        return is_cheaper and self._cost_model.is_harmless(change, lambda: self._former_cost(since))
 
-    def former_cost(self, since: Checkpoint) -> Cost:
+    def _former_cost(self, since: Checkpoint) -> Cost:
         """The cost, at a checkpoint, of the nodes whose price has changed since."""
         earliest = dict(reversed(self._changes[since.changes :]))
         return sum((entry.cost for entry in earliest.values() if entry), Cost())

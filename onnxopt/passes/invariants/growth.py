@@ -7,6 +7,7 @@ since two symbols may be the same size at run time.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 
 from onnxopt.analysis.bodies import parts_of
@@ -39,7 +40,12 @@ def _work(nodes: Iterable[Node]) -> set[Shape]:
 
 
 def _highest_degree(shapes: Iterable[Shape], leaf: Atom | None) -> int:
-    return max((sum(_degree(dim, leaf) for dim in shape) for shape in shapes), default=0)
+    return max((_shape_degree(shape, leaf) for shape in shapes), default=0)
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _shape_degree(shape: Shape, leaf: Atom | None) -> int:
+    return sum(_degree(dim, leaf) for dim in shape)
 
 
 def _degree(dim: Dim, leaf: Atom | None) -> int:

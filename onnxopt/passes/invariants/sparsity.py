@@ -151,12 +151,14 @@ def _are_nonzero(tensor: Tensor, indices: list[int]) -> list[bool]:
     if not tensor.extent:
         return [bool(element != 0) for element in tensor.array().flat[indices]]
     extent, width = tensor.extent, bits(tensor.dtype)
+    starts = [index * width for index in indices]  # in bits
+    if not width % 8:
+        pieces = extent.file.read_each([extent.offset + start // 8 for start in starts], width // 8)
+        return [bool(element != 0) for element in np.frombuffer(b"".join(pieces), tensor.numpy_dtype)]
 
-    def is_nonzero(index: int) -> bool:
-        byte, bit = divmod(index * width, 8)
+    def is_nonzero(start: int) -> bool:
+        byte, bit = divmod(start, 8)
         raw = extent.file.read(extent.offset + byte, math.ceil((bit + width) / 8))
-        if width % 8:
-            return bool((int.from_bytes(raw, "little") >> bit) % (1 << width))
-        return bool(np.frombuffer(raw, tensor.numpy_dtype)[0] != 0)
+        return bool((int.from_bytes(raw, "little") >> bit) % (1 << width))
 
-    return [is_nonzero(index) for index in indices]
+    return [is_nonzero(start) for start in starts]
