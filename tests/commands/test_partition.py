@@ -116,10 +116,18 @@ def test_partitioning_again_leaves_no_stale_piece(tmp_path):
 
 
 @needs_rtx
-@pytest.mark.parametrize("is_named", [True, False], ids=["as the parser names it", "as bisection finds it"])
-def test_a_node_that_only_tensorrt_objects_to_is_cut_out(tmp_path, monkeypatch, is_named):
-    if not is_named:
-        monkeypatch.setattr("onnxopt.targets.tensorrt.build._blamed", lambda *_: [])
+def test_a_node_that_bisection_blames_is_cut_out(tmp_path):
+    model = """g (float[N,2,T] x) => (float[N,3,T] y) <float[3,2,1] w = ?, float one = {1}> {
+        c = Conv(x, w) a = Add(c, one) y = Exp(a)
+    }"""
+    sizes = {"N": (1, 2, 4), "T": (4, 8, 16)}
+    result = onnxopt.partition(saved(tmp_path, model), tmp_path / "out", optimize=False, min_size=1, dims=sizes)
+    assert [(blocker.node, blocker.op) for blocker in result.blockers] == [("a", "Add")]
+    assert [bool(piece.engine) for piece in result.pieces] == [True, False, True]
+
+
+@needs_rtx
+def test_a_node_that_the_parser_blames_is_cut_out(tmp_path):
     model = "g (float16[4] x) => (float[4] y) { m = Celu(x) f = Cast<to=1>(m) y = Exp(f) }"
     result = onnxopt.partition(saved(tmp_path, model, opset=28), tmp_path / "out", min_size=2)
     assert [(blocker.node, blocker.op) for blocker in result.blockers] == [("m", "Celu")]

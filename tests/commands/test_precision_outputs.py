@@ -145,6 +145,15 @@ def test_a_node_that_tensorrt_has_in_no_bf16_stays_in_fp32():
 
 
 @needs_rtx
+def test_a_recurrence_with_lengths_still_builds(tmp_path):
+    model = parse("""g (float[5,2,8] x) => (float[5,1,2,4] y) <float[1,16,8] w = ?, float[1,16,4] r = ?,
+    int32[2] lengths = {5, 3}> { y = LSTM<hidden_size=4>(x, w, r, , lengths) }""")
+    result = onnxopt.build(saved(tmp_path, model), precision="fp16")
+    assert result.built
+    assert [kept.reason for kept in result.precision.kept] == ["TensorRT's LSTM takes lengths only in fp32"]
+
+
+@needs_rtx
 def test_a_scan_still_builds(tmp_path):
     model = parse("""g (float[2,8] h, float[3,2,8] x) => (float[2,8] y) <float[8,8] v = ?, float[8,8] w = ?> {
         p = MatMul(x, v)

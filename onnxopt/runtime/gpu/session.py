@@ -32,7 +32,7 @@ def require_cuda(probe: bytes, device: int) -> None:
     library = ort.library()
     if ort.CUDA not in library.get_available_providers():
         raise BackendUnavailableError(f"The installed ONNX Runtime has no CUDA provider. {_REMEDY}")
-    missing = _preload()
+    missing = preload_libraries()
     try:
         OrtRunner(probe, cuda={"device_id": str(device)}).close()
     except RunError as error:
@@ -42,7 +42,7 @@ def require_cuda(probe: bytes, device: int) -> None:
 
 
 @functools.cache
-def _preload() -> str:
+def preload_libraries() -> str:
     """Load the CUDA and cuDNN libraries that pip installed, which the provider would miss. Returns a failure."""
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         ort.library().preload_dlls()
@@ -69,7 +69,7 @@ def cuda_stage(
         cuda = {name: str(int(value)) for name, value in settings.items()}
         return OrtRunner(model, threads=threads, cuda=cuda, custom_op_libs=custom_op_libs)
 
-    _preload()
+    preload_libraries()
     stage = SessionStage(buffers, load, device, cuda_graph)
     if all(map(_is_bindable, (*stage.runner.inputs.values(), *stage.runner.outputs.values()))):
         return stage

@@ -187,9 +187,7 @@ def _generated(
     places = _joinable_places(node, work, operands)
     if node.op == COMPOSITE and not _normalizes_rows(node):
         return _kernel(traffic) * 2, State(Place.GENERATED, is_reduced=True)
-    largest_first = sorted(
-        operands, key=lambda operand: -sizes.elements(operand[0])
-    )  # a large operand, and not a mask, sets the kernel
+    largest_first = sorted(operands, key=lambda operand: -sizes.elements(operand[0]))  # a mask comes last
     for place in places:
         for value, state in largest_first:
             if state.place is place and (place is not Place.EPILOGUE or value.shape == node.output.shape):

@@ -50,7 +50,7 @@ def install(machine, patch):
     library, real_library = tensorrt.library(device, found), ort.library
     patch.setattr(driver, "api", lambda: device)
     patch.setattr(driver, "find_gpu", driver.find_gpu.__wrapped__)
-    patch.setattr(session, "_preload", session._preload.__wrapped__)
+    patch.setattr(session, "preload_libraries", session.preload_libraries.__wrapped__)
     patch.setattr(edition, "installed", lambda name: found if name == module else None)
     patch.setattr(edition.Edition, "load", lambda self: library)
     patch.setattr(ort, "library", lambda: provider.Library(device, real_library()))

@@ -23,6 +23,11 @@ def negation_as_bitwise_not(node, rw):
     return rw.op("Add", rw.op("BitwiseNot", node.inputs[0]), rw.scalar(1, node.output.dtype))
 
 
+@rule("Abs")
+def magnitude_by_relu(node, rw):
+    return rw.op("Add", rw.op("Relu", *node.inputs), rw.op("Relu", rw.op("Neg", *node.inputs)))
+
+
 def forced(model, rewrite, target="portable"):
     editable, passes = from_proto(model), [Pass("forced", (rewrite,))]
     Engine(Rewriter(editable, evaluate, Plan(target).destination, {}), passes).run(passes)
@@ -43,6 +48,11 @@ def test_any_rule_is_held_to_the_opset(opset, fires):
 @pytest.mark.parametrize(("target", "fires"), [("ort-cpu", True), ("portable", False), ("tensorrt", False)])
 def test_any_rule_is_held_to_tensorrts_operators(target, fires):
     assert ("BitwiseNot" in forced(program("int32 x[4]: Neg(x)"), negation_as_bitwise_not, target)) == fires
+
+
+@pytest.mark.parametrize(("dtype", "fires"), [("float", True), ("int32", False)])
+def test_any_rule_is_held_to_the_forms_that_tensorrt_needs_rewritten(dtype, fires):
+    assert ("Relu" in forced(program(f"{dtype} x[4]: Abs(x)"), magnitude_by_relu)) == fires
 
 
 def test_a_node_that_had_no_kernel_may_still_be_rewritten():

@@ -77,6 +77,8 @@ REWRITTEN = {
     "cross entropy": loss("SoftmaxCrossEntropyLoss", "", 0),
     "ignored labels": loss("SoftmaxCrossEntropyLoss", '<ignore_index=1, reduction="sum">', 0, ", w"),
     "likelihood": loss("NegativeLogLikelihoodLoss", '<reduction="none">', 2, ", w"),
+    "dilated norm": case(IMAGE, 4, "y = LpPool<kernel_shape=[2,2], dilations=[2,1]>(x)", opset=19),
+    "unit dilations": case(IMAGE, 4, "y = LpPool<kernel_shape=[2,2], p=3, dilations=[1,1]>(x)"),
     "third norm": case(IMAGE, 4, "y = LpPool<kernel_shape=[2,3], p=3, pads=[1,0,0,1], strides=[2,1]>(x)"),
     "large average": case("float[N,1,330,340] x", 4, "y = AveragePool<kernel_shape=[320,330], pads=[1,2,0,3]>(x)"),
     "large maximum": case("float[N,1,330,340] x", 4, "y = MaxPool<kernel_shape=[320,330], strides=[2,3]>(x)"),
@@ -96,6 +98,7 @@ KEPT = {
     "relu": (case(ROWS, 2, "y = Relu(x)"), "Relu"),
     "narrow response": (case(IMAGE, 4, "y = LRN<size=3>(x)"), "LRN"),
     "second norm": (case(IMAGE, 4, "y = LpPool<kernel_shape=[2,3]>(x)"), "LpPool"),
+    "dilated norm at opset 18": (case(IMAGE, 4, "y = LpPool<kernel_shape=[2,2], dilations=[2,1]>(x)"), "LpPool"),
     "small average": (case(IMAGE, 4, "y = AveragePool<kernel_shape=[2,3]>(x)"), "AveragePool"),
     "real signal": (stft("float[N,30,1] x", ", length"), "STFT"),
 }

@@ -8,7 +8,6 @@ from onnxopt.passes.rules import Pass, Phase, Rule
 from onnxopt.targets.tensorrt.legalize import (
     branches,
     elementary,
-    fourier,
     fused,
     int8,
     integers,
@@ -22,7 +21,6 @@ from onnxopt.targets.tensorrt.legalize import (
     scatters,
     selections,
     sequences,
-    suppression,
     trips,
     windows,
 )
@@ -89,8 +87,8 @@ PASSES = (
     _pass(
         "trt-matrices",
         "Turn a linear operator of fixed size into a product with its matrix",
-        fourier.transform_by_matrix,
-        fourier.transform_frames,
+        matrices.transform_by_matrix,
+        matrices.transform_frames,
         matrices.resize_by_matrices,
         matrices.average_by_matrices,
         matrices.fold_by_matrices,
@@ -157,7 +155,7 @@ PASSES = (
         "Compute NonZero, Compress and NonMaxSuppression from simpler operators",
         selections.non_zero,
         selections.compress,
-        suppression.suppress_in_loop,
+        selections.suppress_in_loop,
         phase=Phase.EMULATE,
     ),
     _pass(

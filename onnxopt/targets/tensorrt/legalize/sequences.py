@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -16,6 +16,7 @@ from onnxopt.targets.tensorrt.legalize.rules import legalizer
 from onnxopt.targets.tensorrt.legalize.subgraphs import LoopDraft, loop_at, read_results
 from onnxopt.targets.tensorrt.legalize.tensors import (
     as_scalar,
+    chained,
     concatenated,
     flattened,
     length,
@@ -107,7 +108,7 @@ def _element(rw: Rewriter, parts: list[_Part], position: Value) -> Value:
 def _length(rw: Rewriter, parts: list[_Part]) -> Value:
     singles = rw.ints(sum(not part.is_stack for part in parts))
     runs = (as_scalar(rw, length(rw, part.tensor, 0)) for part in parts if part.is_stack)
-    return functools.reduce(functools.partial(rw.op, "Add"), runs, singles)
+    return chained(rw, "Add", itertools.chain([singles], runs))
 
 
 def _joined(rw: Rewriter, parts: list[_Part], concat: Node) -> Value:
@@ -151,7 +152,7 @@ def slice_chunk(node: Node, rw: Rewriter) -> Rewrite:
         start, size = rw.op("Mul", sizes, rw.ints([index])), sizes
     else:
         *before, size = (rw.op("Gather", sizes, rw.ints([chunk])) for chunk in range(index + 1))
-        start = functools.reduce(functools.partial(rw.op, "Add"), before, rw.ints([0]))
+        start = chained(rw, "Add", [rw.ints([0]), *before])
     return rw.op("Slice", split.inputs[0], starts=start, ends=rw.op("Add", start, size), axes=[axis_of(split)])
 
 

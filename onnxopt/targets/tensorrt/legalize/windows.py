@@ -21,6 +21,7 @@ from onnxopt.targets.tensorrt.legalize.tensors import count_up_to, flattened, re
 from onnxopt.targets.tensorrt.limits.forms import MAX_WINDOW
 
 FLOAT = TensorProto.FLOAT
+_DILATED_AVERAGE_OPSET = 19
 MAX_TAPS = 81
 """The largest window that is decomposed, since each of its positions takes a few nodes."""
 
@@ -103,6 +104,8 @@ def norm_by_average(node: Node, rw: Rewriter) -> Rewrite:
     p = attrs.pop("p", 2)
     if attrs.get("ceil_mode"):
         return Refusal("its last window is cut short")
+    if rw.opset < _DILATED_AVERAGE_OPSET and max(attrs.pop("dilations", (1,))) > 1:
+        return Refusal("the opset's AveragePool has no dilations")
     powers = rw.op("Pow", rw.op("Abs", rw.op("Cast", x, to=FLOAT)), rw.scalar(p, FLOAT))
     means = rw.op("AveragePool", powers, count_include_pad=1, **attrs)
     sums = rw.op("Mul", means, rw.scalar(math.prod(attrs["kernel_shape"]), FLOAT))

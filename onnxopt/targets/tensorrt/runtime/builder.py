@@ -14,10 +14,10 @@ from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.isolation import notify
 from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import HARDWARE_LEVELS, EngineOptions
+from onnxopt.storage.files import atomic_write, locked
 from onnxopt.targets.tensorrt.runtime.edition import Edition, load_plugins
 from onnxopt.targets.tensorrt.runtime.log import monitor, one_line, recorder
 from onnxopt.targets.tensorrt.runtime.options import Profile, name_in_model
-from onnxopt.targets.tensorrt.runtime.timing_cache import TimingCache
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -88,7 +88,7 @@ def build(request: BuildRequest, engine: Path) -> Built:
 
     network, _parser = parsed()
     cache_file = options.timing_cache and Path(options.timing_cache)
-    cache = None if edition.rtx else TimingCache(configs[request.listed], cache_file, logger.warnings)
+    cache = None if edition.rtx else _TimingCache(configs[request.listed], cache_file, logger.warnings)
 
     def serialized(variant: Variant) -> Any:
         config = configs[variant]
@@ -226,3 +226,43 @@ def _output_shapes(network: Any, example: Shapes) -> Shapes | None:
         return {name: list(tensor.shape) for name, tensor in _outputs(network).items()}
     except (RuntimeError, ValueError):
         return None
+
+
+class _TimingCache:
+    """Classic TensorRT's timings of one build. They start from those in a shared file, if those are this GPU's."""
+
+    def __init__(self, config: Any, path: Path | None, warnings: list[str]) -> None:
+        self._config, self._path, self._warnings = config, path, warnings
+        self.timings = config.create_timing_cache(b"")
+        if path:
+            with locked(_lock_of(path)):
+                self._merge_from(path)
+
+    def save(self) -> None:
+        """Add what other builds have written in the meantime, and replace the file."""
+        if path := self._path:
+            with locked(_lock_of(path)):
+                if self._merge_from(path):
+                    with atomic_write(path) as stream:
+                        stream.write(self.timings.serialize())
+
+    def _merge_from(self, path: Path) -> bool:
+        try:
+            content = path.read_bytes() if path.exists() else b""
+        except OSError as error:
+            raise InputError(f"Cannot read the timing cache {path}: {error.strerror}. Check the path.") from error
+        if not content:
+            return True
+        stored = self._config.create_timing_cache(content)
+        if stored is not None and self.timings.combine(stored, False):
+            return True
+        self._warnings.append(
+            f"{path} is no timing cache of this GPU and this TensorRT, so it was neither used nor changed. "
+            "Give each GPU a file of its own."
+        )
+        self._path = None
+        return False
+
+
+def _lock_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.lock")

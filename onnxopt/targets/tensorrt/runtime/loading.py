@@ -94,7 +94,7 @@ class LoadedEngine:
     def _dtype(self, name: str) -> np.dtype[Any]:
         kind = self._engine.get_tensor_dtype(name).name
         if kind not in _ELEMENT_TYPES:
-            raise RunError(f"The engine's {name!r} has the type {kind}, which onnxopt can neither feed nor read.")
+            raise RunError(f"The engine's {name!r} has the type {kind}, which onnxopt can neither write nor read.")
         if self._engine.get_tensor_format(name) != self.trt.TensorFormat.LINEAR:
             raise RunError(f"The engine's {name!r} is not in row-major order. Build it without an I/O format.")
         return helper.tensor_dtype_to_np_dtype(_ELEMENT_TYPES[kind])
