@@ -13,6 +13,13 @@ from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.graph import Builder, Graph, Node, Value, label
 
 
+class Narrowings(set[Node]):
+    """The casts back to fp16 that a target has added after computing a node in fp32. A memo of the rewriter.
+
+    Unlike a model's own casts, they may be skipped. No rule may take the node back to fp16.
+    """
+
+
 @dataclass(frozen=True)
 class TargetInfo:
     """The answers given here are those of a runtime with no quirks."""

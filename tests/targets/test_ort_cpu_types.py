@@ -136,6 +136,12 @@ def test_an_fp16_models_gelu_and_norm_fuse_and_its_weights_stay_small(tmp_path):
     assert result.ByteSize() < model.ByteSize() + 4096
 
 
+def test_an_fp16_norm_between_the_models_ends_is_computed_in_fp32():
+    model = program("""float16 x[N,256]: d = Sub(x, ReduceMean(x, [-1]));
+        Div(d, Sqrt(Add(ReduceMean(Mul(d, d), [-1]), float16:168)))""")
+    assert ops(rewritten(model, tolerance=1e-2)) == {"Cast": 2, "LayerNormalization": 1}
+
+
 def test_a_cast_of_the_models_own_still_rounds():
     model = program("x[N]: Mul(Cast<to=10>(x), Cast<to=10>(x))")
     result = rewritten(model, tolerance=1e-3)

@@ -15,6 +15,7 @@ from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.recognition.polynomials import is_close
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, regrouping, rule
+from onnxopt.passes.target_info import Narrowings
 from onnxopt.symbolic import product
 
 
@@ -186,6 +187,8 @@ def absorb_casts(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it follows no bare normalization of a Cast")
     if (widening.inputs[0].dtype, node.output.dtype) != (TensorProto.FLOAT16, TensorProto.FLOAT16):
         return Refusal("the Casts are not from fp16 and back")
+    if node in rw.memo(Narrowings):
+        return Refusal("the target wants it in fp32")
     return norm.build(rw, widening.inputs[0])
 
 

@@ -12,15 +12,12 @@ from onnxopt.analysis.numerics import is_sensitive, rounds
 from onnxopt.graph import Node, Value
 from onnxopt.ops import QUANTIZERS, Family, is_pure, operator
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
+from onnxopt.passes.target_info import Narrowings
 from onnxopt.precision.half.recast import data_slots, gaps_opened
 
 HALF, FLOAT = TensorProto.FLOAT16, TensorProto.FLOAT
 _NAME_THEIR_TYPE = ("Cast", "CastLike", "BitCast", "EyeLike", *QUANTIZERS)
 _NOT_HALF = Refusal("it gives no fp16")
-
-
-class _Narrowings(set[Node]):
-    """The casts back to fp16 that this pass has added. Unlike a model's own casts, they may be skipped."""
 
 
 @rule()
@@ -30,7 +27,7 @@ def in_single_precision(node: Node, rw: Rewriter) -> Rewrite:
         return _NOT_HALF
     if not rw.target.processor.block or rw.target.precision == "fp16":
         return Refusal("the processor may have fp16 kernels, or fp16 is asked for")
-    slots, narrowings = data_slots(node, HALF), rw.memo(_Narrowings)
+    slots, narrowings = data_slots(node, HALF), rw.memo(Narrowings)
     if not slots or not _is_plain(node) or gaps_opened(node, HALF, FLOAT, rw.opset):
         return Refusal("it has no plain counterpart in fp32")
     activations = [node.inputs[slot] for slot in slots if not node.inputs[slot].const]
