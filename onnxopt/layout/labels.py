@@ -201,7 +201,7 @@ def _factors(arrangement: Arrangement, label: int, dim: Dim) -> Shape:
             raise Blocked("its parts do not divide as the shuffle does")
         return (leading, *split[1:])
     if len(arrangement.signature.sizes(label)) > 1:
-        raise Blocked("only a run can tell whether the split axis is broadcast")
+        raise Blocked("whether the split axis is broadcast is only known at run time")
     return split if dim != 1 else (1,) * len(split)
 
 
@@ -217,7 +217,7 @@ def _check(signature: Signature, axis: Axis, size: Callable[[Piece], Dim | None]
     for label in (label for label, _ in axis if signature.role(label) is not Role.CHUNKED):
         dims = signature.sizes(label)
         if len(dims) > 1:
-            raise Blocked("only a run can tell whether a merged axis is broadcast")
+            raise Blocked("whether a merged axis is broadcast is only known at run time")
         is_broadcast |= {(size((label, 0)) or 1) == 1} if dims else set()
     if len(is_broadcast) > 1:
         raise Blocked("an operand is broadcast along only one of the merged axes")
