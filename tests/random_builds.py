@@ -37,7 +37,7 @@ class Builds:
     def problem(self, model, feeds, expected):
         onnx.save(model, path := self.folder / "model.onnx")
         shapes = [{name: array.shape for name, array in feed.items()} for feed in feeds]
-        order = builder.Order(
+        order = builder.BuildRequest(
             self.edition, path, [covering(feeds)], EngineOptions(), self.variant, self.variant, shapes
         )
         try:
