@@ -34,10 +34,10 @@ def broadcast(node: Node) -> Description:
 
 def expand(node: Node) -> Description:
     rank = node.output.rank
-    signature = Signature(data_operands(node))
-    expanded = [label for label in range(rank) if signature.size(0, label) != signature.size(2, label)]
 
     def rearrange(arranged: Arrangement) -> Rearranged:
+        signature = arranged.signature  # in which neighbouring labels may have been merged
+        expanded = [label for label in range(rank) if signature.size(0, label) != signature.size(2, label)]
         axes = arranged.completed(arranged.axes, range(rank))
 
         def size(label: int, k: int) -> Dim:
@@ -56,7 +56,7 @@ def expand(node: Node) -> Description:
 
         return Rearranged([arranged.broadcast(0, axes, rank), None, axes], emit)
 
-    return Description(signature, rearrange)
+    return Description(Signature(data_operands(node)), rearrange)
 
 
 def reduction(node: Node) -> Description:

@@ -150,3 +150,8 @@ def test_no_shuffle_comes_between_a_quantizer_and_its_dequantizer():
     quantized = next(node.output[0] for node in result.graph.node if node.op_type == "QuantizeLinear")
     assert [node.op_type for node in result.graph.node if quantized in node.input] == ["DequantizeLinear"]
     assert ops(result)["Transpose"] == 1
+
+
+@pytest.mark.parametrize("sizes", ["1,3,1,1,1", "2,3,1,1,1"])
+def test_an_expand_keeps_its_copies_under_a_reshape_that_cuts_across_other_axes(sizes):
+    leaves(f"x[1,1,4,2,3]: Reshape(Expand(x, [{sizes}]), [-1,4,3,2])")
