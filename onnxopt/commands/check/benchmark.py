@@ -9,7 +9,7 @@ from typing import Any
 from onnxopt.commands.bench.results import BenchResult, BenchRow, environment
 from onnxopt.commands.bench.run import bench
 from onnxopt.commands.check import config
-from onnxopt.commands.check.staging import optimize_entry, session_of
+from onnxopt.commands.check.model import optimize_entry, session_of
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 from onnxopt.runtime.isolation import Progress
 

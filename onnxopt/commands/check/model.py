@@ -9,10 +9,12 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from onnxopt import graph
+from onnxopt.analysis.cost.processors import PORTABLE
 from onnxopt.analysis.cost.work import work
 from onnxopt.analysis.example_sizes import ExampleSizes
 from onnxopt.analysis.shapes import Shapes
@@ -20,24 +22,27 @@ from onnxopt.analysis.summary import declared_inputs, declared_outputs
 from onnxopt.arguments import unknown_name
 from onnxopt.commands.check import golden as goldens
 from onnxopt.commands.check import structure
-from onnxopt.commands.check.config import Entry
+from onnxopt.commands.check.config import Entry, locate
 from onnxopt.commands.check.golden import Case, Golden, Structure
 from onnxopt.commands.check.results import Failure, ModelCheck, Timing
-from onnxopt.commands.check.staging import optimize_entry, session_of
 from onnxopt.commands.check.structure import UPDATE
 from onnxopt.data import sizes_of
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.interface import precision_of
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 from onnxopt.optimizer.branches import has_branches, with_every_branch
+from onnxopt.optimizer.results import OptimizeResult
+from onnxopt.optimizer.run import run
+from onnxopt.options import FLAGS, Options
 from onnxopt.runtime import timing
 from onnxopt.runtime.comparison import Difference, Tolerance, coarsest, compare_outputs, is_blank, worst
-from onnxopt.runtime.isolation import notify
+from onnxopt.runtime.isolation import Progress, notify
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.recording import Coverage, replay
 from onnxopt.runtime.runner import Feed, RunError
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
+from onnxopt.session.interface import Changes
 from onnxopt.targets.tensorrt.build import BuildResult, build_file
 from onnxopt.targets.tensorrt.runtime.edition import find_edition
 from onnxopt.targets.tensorrt.runtime.engines import DEFAULT_CAPABILITY
@@ -45,28 +50,65 @@ from onnxopt.targets.tensorrt.runtime.profiles import covering
 
 _TIMING_SECONDS = 2.0
 _MAX_BLOCKERS = 3
-_LAST_BITS = 1e-5
+_ROUNDING_ERROR = 1e-5
 _BLANK = "empty, zero or NaN"
 
 
 def check_model(entry: Entry, update: bool) -> ModelCheck:
-    """Hold a model against its golden, or with `update` record one. Whatever goes wrong is a failure in the result."""
-    started, result = time.perf_counter(), ModelCheck(name=entry.name, path=entry.path, golden=entry.golden)
+    """Compare a model with its golden, or with `update` record one. Whatever goes wrong is a failure in the result."""
+    started = time.perf_counter()
+    result = ModelCheck(name=entry.name, path=entry.path, golden=entry.golden)
     try:
         with session_of(entry, notify) as session:
-            (_Job.update if update else _Job.check)(_Job(entry, session, result))
+            job = _Job(entry, session, result)
+            if update:
+                job.update()
+            else:
+                job.check()
     except OnnxoptError as error:
         result.failures.append(Failure("error", str(error)))
     result.seconds = time.perf_counter() - started
     return result
 
 
+def _options_of(entry: Entry) -> Options:
+    """Verifying and recovering are off, because the check compares the outputs itself and must show a wrong pass.
+
+    The default processor is a fixed one, so that the figures are the same on every machine.
+    """
+    given: dict[str, Any] = {"processor": PORTABLE, "verify": False, "recover": False}
+    for name, flag in FLAGS.items():
+        if flag.key and flag.key in entry.settings:
+            value = entry.settings[flag.key]
+            if flag.kind == "path":
+                value = locate(entry.root, value)
+            elif flag.kind == "paths":
+                value = [locate(entry.root, path) for path in value]
+            elif name == "plugins":
+                value = [str(entry.root / plugin) for plugin in value]
+            given[name] = value
+    return Options(**given)
+
+
+def session_of(entry: Entry, progress: Progress | None) -> Session:
+    """Its file has the changes to the interface that the options ask for, so that both models take the same inputs."""
+    options = _options_of(entry)
+    return Session(entry.path, options, Changes.of(options), progress)
+
+
+def optimize_entry(entry: Entry, session: Session) -> OptimizeResult:
+    """The result is saved in the scratch folder."""
+    return run(session, _options_of(entry), session.new_folder() / "optimized.onnx")
+
+
 class _Job:
     """Optimizes a model, and fills in its result step by step."""
 
     def __init__(self, entry: Entry, session: Session, result: ModelCheck) -> None:
-        self.entry, self.result, self._wants_tensorrt = entry, result, entry.settings.get("tensorrt", True)
-        self.session, self.original, self.generator = session, session.file, session.generator(session.asked_sizes())
+        self.entry, self.session, self.result = entry, session, result
+        self._wants_tensorrt = entry.settings.get("tensorrt", True)
+        self.original = session.file
+        self.generator = session.generator(session.asked_sizes())
         outcome = optimize_entry(entry, session)
         assert outcome.output
         self.optimized = outcome.output
@@ -74,11 +116,13 @@ class _Job:
         result.notes += outcome.warnings
         self.model = graph.load(self.optimized)
         figures = {"nodes": outcome.after.nodes, "shuffles": outcome.after.shuffles}
-        self._judged, self.precision = self.optimized, coarsest(precision_of(session.model), precision_of(self.model))
-        """What is held against the golden's outputs, and its precision."""
-        if quantization := outcome.quantization:  # it has been held against the original, on many more feeds
-            result.quantization, figures["weight-bytes"] = quantization, outcome.after.weight_bytes
-            self._judged, self.precision = self.original, precision_of(session.model)
+        self._compared = self.optimized
+        """The model whose outputs are compared with the golden's."""
+        self.precision = coarsest(precision_of(session.model), precision_of(self.model))
+        if quantization := outcome.quantization:  # it was already compared with the original, on many more samples
+            result.quantization = quantization
+            figures["weight-bytes"] = outcome.after.weight_bytes
+            self._compared, self.precision = self.original, precision_of(session.model)
             if quantization.abandoned:
                 message = f"It is not in {quantization.precision}, because {quantization.abandoned}."
                 result.failures.append(Failure("quality", message))
@@ -98,7 +142,7 @@ class _Job:
             raise InputError(f"The model cannot be run: {cause}. It may need 'inputs', 'shape' or 'dim'.") from error
         if has_branches(self.session.model):
             reference = with_every_branch(reference, self.generator, self.session)
-        self.result.notes += [f"No feed of the golden takes {branch}." for branch in reference.branches_not_run]
+        self.result.notes += [f"No sample of the golden takes {branch}." for branch in reference.branches_not_run]
         if reference.random:
             raise InputError(
                 f"The output {reference.random[0]!r} changes from run to run, so it has no golden. "
@@ -107,15 +151,15 @@ class _Job:
         previous = None
         with contextlib.suppress(InputError):
             previous = goldens.read(self.entry.golden)
-        fresh = [Case(case.feed, case.outputs) for case in reference.cases]
-        cases = (
-            previous.cases if previous and len(previous.cases) >= len(fresh) and self._still_holds(previous) else fresh
-        )
+        cases: Sequence[Case] = [Case(case.feed, case.outputs) for case in reference.cases]
+        if previous and len(previous.cases) >= len(cases) and self._still_holds(previous):
+            cases = previous.cases
         self._check_outputs(cases)
-        self._require_evidence(cases)
+        self._refuse_blank_outputs(cases)
         if obstacle := self._measure(cases[0].inputs):
             self.result.notes.append(f"TensorRT does not build it, so it has no kernel figures. {obstacle}")
-        self.result.figures, kept = structure.figures(self.now, self.now), self.now
+        self.result.figures = structure.figures(self.now, self.now)
+        kept = self.now
         if previous and previous.structure.tensorrt and not self.now.tensorrt and self._wants_tensorrt:
             kept = structure.with_engine_of(previous.structure, self.now)
             self.result.notes.append(
@@ -147,7 +191,7 @@ class _Job:
         self.result.notes += structure.remarks(then, self.now)
         self._check_budgets(feed)
 
-    def _require_evidence(self, cases: Sequence[Case]) -> None:
+    def _refuse_blank_outputs(self, cases: Sequence[Case]) -> None:
         """Refuse a golden that a model which only gives zeros would pass. A tolerance of its own excuses an output.
 
         Real inputs may leave some outputs blank, and an integer such as a label may be 0 on any.
@@ -157,26 +201,27 @@ class _Job:
         excused = {*self.entry.settings.get("tolerance", ()), *(info.name for info, value in infos if value.const)}
         if len(blank) < len(outputs):
             blank = [] if self.generator.given else [name for name in blank if not _is_label(outputs[name])]
-        if doubtful := [name for name in blank if name not in excused]:
+        if unproven := [name for name in blank if name not in excused]:
             source = "these" if self.generator.given else "generated"
             raise InputError(
-                f"The output {doubtful[0]!r} is {_BLANK} on {source} inputs, so a golden would prove nothing of it. "
-                f"Give --inputs on which it is not, or set tolerance.{doubtful[0]} to record it all the same."
+                f"The output {unproven[0]!r} is {_BLANK} on {source} inputs, so a golden would prove nothing of it. "
+                f"Give --inputs on which it is not, or set tolerance.{unproven[0]} to record it all the same."
             )
 
     def _still_holds(self, previous: Golden) -> bool:
-        """Whether the model gives the golden's cases again. Another processor's last bits are not worth a commit."""
-        if previous.feeds != _fingerprint(self.generator) or any(
-            structure.interface_changes(previous.structure, self.now)
-        ):
+        """Whether the model gives the golden's cases again. Rounding on another processor is not worth a commit."""
+        has_new_interface = any(structure.interface_changes(previous.structure, self.now))
+        if has_new_interface or previous.feeds != _fingerprint(self.generator):
             return False
         try:
-            return all(d.agrees and d.max_rel < _LAST_BITS for d in self._differences(self.original, previous.cases))
+            return all(
+                d.agrees and d.max_rel < _ROUNDING_ERROR for d in self._differences(self.original, previous.cases)
+            )
         except RunError:
             return False
 
     def _measure(self, feed: Feed) -> str | None:
-        """Add the figures that depend on a feed's sizes. Returns what stops TensorRT, if it tried and failed."""
+        """Add the figures that depend on a sample's sizes. Returns what stops TensorRT, if it tried and failed."""
         Shapes(self.model)
         sizes = ExampleSizes(self.model, sizes_of(self.generator.specs, feed))
         figures = {**self.now.figures, "shuffled-bytes": sum(work(n, sizes).moved for n in self.model.graph.walk())}
@@ -196,25 +241,28 @@ class _Job:
             if name not in cases[0].outputs and name not in self.now.outputs:
                 raise unknown_name("output", name, self.now.outputs)
         try:
-            result.outputs = self._differences(self._judged, cases)
+            result.outputs = self._differences(self._compared, cases)
         except RunError as error:
             result.failures.append(Failure("output", f"It does not run on the golden's inputs: {error}"))
         result.notes += [f"The output {name!r} is {_BLANK}, which proves little." for name in _blank_outputs(cases)]
         wrong = [d for d in result.outputs if not d.agrees and d.output in self.now.outputs]
-        unchanged: list[str] = []
+        if not wrong:
+            return
+        unchanged = []
         with contextlib.suppress(RunError):
-            unchanged += [d.output for d in self._differences(self.original, cases) if d.agrees] if wrong else []
+            unchanged = [d.output for d in self._differences(self.original, cases) if d.agrees]
+        tiny = _tiny_outputs(cases, Tolerance(precision=self.precision))
         for d in wrong:
             cause = "Optimizing is the cause" if d.output in unchanged else "The model itself has changed"
-            if d.output in _faint_outputs(cases, Tolerance(precision=self.precision)):
-                cause += f". It is tiny, and judged at its own scale unless you set tolerance.{d.output}.atol"
+            if d.output in tiny:
+                cause += f". It is tiny, and compared at its own scale unless you set tolerance.{d.output}.atol"
             result.failures.append(Failure("output", f"The output {d.output!r} has drifted: {d.problem}. {cause}."))
 
     def _differences(self, model: Path, cases: Sequence[Case]) -> list[Difference]:
         settings = self.entry.settings
         usual = Tolerance(settings.get("rtol"), settings.get("atol"), self.precision)
         own = {name: dataclasses.replace(usual, **bounds) for name, bounds in settings.get("tolerance", {}).items()}
-        for name in _faint_outputs(cases, usual):
+        for name in _tiny_outputs(cases, usual):
             if (bounds := own.get(name, usual)).atol is None:
                 own[name] = dataclasses.replace(bounds, precision=coarsest(bounds.precision, "bf16"), has_floor=False)
         results = replay(model, [case.inputs for case in cases], False, self.generator.custom_op_libs)
@@ -236,11 +284,12 @@ class _Job:
         result.failures += structure.too_slow(result.timing)
 
 
-def _faint_outputs(cases: Sequence[Case], tolerance: Tolerance) -> list[str]:
+def _tiny_outputs(cases: Sequence[Case], tolerance: Tolerance) -> list[str]:
     """The outputs that are so small in every case that zeros would pass for them, and yet are not zero."""
     rows = [compare_outputs(case.outputs, case.outputs, tolerance) for case in cases]
     small = [column[0].output for column in zip(*rows, strict=True) if not any(d.conclusive for d in column)]
-    return [name for name in small if name not in _blank_outputs(cases)]
+    blank = _blank_outputs(cases)
+    return [name for name in small if name not in blank]
 
 
 def _blank_outputs(cases: Sequence[Case]) -> list[str]:

@@ -35,14 +35,15 @@ class CompareResult:
     second: Path | None
     agrees: bool
     outputs: Sequence[Difference]
-    """Each output of the first model, at its worst over all the feeds."""
+    """Each output of the first model, at its worst over all the samples."""
     feeds: int
+    """The number of samples."""
     problem: str | None = None
     """Why the second model cannot run on inputs that the first accepts."""
     parting: Divergence | None = None
     warnings: Sequence[str] = ()
     branches_not_run: Sequence[str] = ()
-    """Those that no feed took, of which the verdict says nothing."""
+    """The branches that no sample took, which the verdict does not cover."""
     measures: Sequence[Quality] = ()
     """How much of the first model's answers the second keeps, as for a quantized model."""
     bounds: Bounds | None = None
@@ -64,7 +65,7 @@ def compare(
     save: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> CompareResult:
-    """Run two models on the same inputs in ONNX Runtime, and hold the second's outputs against the first's.
+    """Run two models on the same inputs in ONNX Runtime, and compare the second's outputs with the first's.
 
     Inputs and outputs are paired by name, and those left over by position. On a difference, the folder `save` gets the
     smallest subgraphs that still differ, as first.onnx and second.onnx, with inputs.npz. With `bounds` or `kinds`, the
@@ -73,8 +74,8 @@ def compare(
     is_lossy = bool(bounds or kinds)
     if is_lossy and (rtol is not None or atol is not None):
         raise InputError("--bound and --kind take the place of --rtol and --atol. Give one or the other.")
-    feeding = InputOptions(inputs=inputs, shapes=shapes, dims=dims, custom_op_libs=custom_op_libs)
-    with Session(first, feeding, progress=progress) as session:
+    options = InputOptions(inputs=inputs, shapes=shapes, dims=dims, custom_op_libs=custom_op_libs)
+    with Session(first, options, progress=progress) as session:
         comparison = _Comparison(session, source_of(second), Tolerance(rtol, atol), kinds or {})
         least = Bounds().with_given(bounds or {}) if is_lossy else None
         return comparison.run(least, bounds or (), None if save is None else Path(save))
@@ -104,11 +105,11 @@ class _Comparison:
         reference = self._record()
         first, second, samples = session.source.path, self._source.path, len(reference.cases)
         result = CompareResult(first, second, False, (), samples, warnings=session.warnings)
-        judged = replace(reference, random=())  # an output that is random here differs like any other
-        metrics = quality.with_measures(session.child.call(judged.metrics, session.output_facts, self._kinds), wanted)
+        expected = replace(reference, random=())  # an output that is random here differs like any other
+        metrics = quality.with_measures(session.child.call(expected.metrics, session.output_facts, self._kinds), wanted)
         trial = Trial(self._file, "Running the second model", names=(self._inputs, self._outputs))
         try:
-            findings = session.child.call(judged.judge, trial, self._tolerance, metrics, progress=session.progress)
+            findings = session.child.call(expected.judge, trial, self._tolerance, metrics, progress=session.progress)
         except RunError as error:
             return replace(result, problem=f"The second does not run: {error}")
         outputs, measures = worst_by_output(findings.differences), findings.qualities
@@ -118,7 +119,7 @@ class _Comparison:
             agrees = all(difference.agrees for difference in outputs)
             return replace(result, agrees=agrees, parting=self._first_divergence(reference, findings.differences, save))
         if not measures:
-            raise InputError("No output can be judged: each is ignored or empty. Give other --inputs.")
+            raise InputError("No output can be measured: each is ignored or empty. Give other --inputs.")
         if not session.given:
             session.warnings.append("Generated inputs say little of a lossy model. Give real --inputs.")
         return replace(result, agrees=not any(output.misses(bounds) for output in measures), bounds=bounds)
@@ -205,10 +206,7 @@ def _pinned_sizes(ours: Sequence[InputSpec], theirs: Sequence[InputSpec], names:
 
 
 def _warnings(outputs: Sequence[Difference], random_outputs: Sequence[str]) -> list[str]:
-    random = [
-        f"The first model's output {name!r} changes from run to run on the same input." for name in random_outputs
-    ]
-    faint = [d.output for d in outputs if d.agrees and not d.conclusive]
-    return random + [
-        f"The output {name!r} is all but zero on these inputs, so agreement proves little." for name in faint
-    ]
+    found = [f"The first model's output {name!r} changes from run to run on the same input." for name in random_outputs]
+    tiny = [d.output for d in outputs if d.agrees and not d.conclusive]
+    found += [f"The output {name!r} is all but zero on these inputs, so agreement proves little." for name in tiny]
+    return found
