@@ -63,7 +63,7 @@ class Measurer:
 
     def _usable_backends(self) -> dict[Backend, bool]:
         """Whether each runs models. Only tuning runs them on a GPU."""
-        usable, obstacles = {}, []
+        usable, obstacles, by_kernels = {}, [], []
         for backend in self._job.backends:
             may_run = self._job.options.tune or not backend.on_gpu
             obstacle = backend.obstacle() if may_run else None
@@ -71,11 +71,13 @@ class Measurer:
                 usable[backend] = True
             elif backend.compiler():
                 usable[backend] = False
+                by_kernels += [_tuned_by_kernels(backend, obstacle)] if obstacle else []
             elif obstacle:
                 obstacles.append(obstacle)
         if obstacles and not usable:
             raise BackendUnavailableError(obstacles[0])
         self._job.session.warnings += (f"Tuned for {next(iter(usable)).library} alone: {each}" for each in obstacles)
+        self._job.session.warnings += by_kernels
         return usable
 
     @property
@@ -185,7 +187,7 @@ class Measurer:
             timings = timing.time_in_child(child, loaders, sample, schedule)
         if all(each.problem for each in timings) and backend.compiler():
             self._backends[backend] = False
-            session.warn_once([f"Tuned by {backend.library}'s kernels and not by their time: {timings[0].problem}"])
+            session.warn_once([_tuned_by_kernels(backend, timings[0].problem)])
         return timings
 
     def time_shares(self, model: Path) -> dict[str, float]:
@@ -196,6 +198,10 @@ class Measurer:
             for layer in self._job.session.child.call(timing.layer_times, loader, self._sample(model), 2):
                 seconds[layer.operator.rpartition("::")[2]] += round(1e9 * layer.seconds)
         return {op: time / seconds.total() for op, time in seconds.most_common(_LISTED_OPERATORS) if time > 0}
+
+
+def _tuned_by_kernels(backend: Backend, cause: str) -> str:
+    return f"Tuned by {backend.library}'s kernels and not by their time: {cause}"
 
 
 def _by_time(old: Timing, new: Timing) -> Verdict | None:
