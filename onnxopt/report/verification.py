@@ -27,6 +27,8 @@ def sentences(verification: Verification, subject: str) -> list[Block]:
         error = max(difference.max_abs for difference in compared)
         samples = plural(len(verification.sizes), "sample")
         text = f"{what} in ONNX Runtime, its optimizations {how}: largest error {error:.2g} on {samples}."
+        if verification.samples_used < verification.samples_given:
+            text += f" It used {verification.samples_used} of your {verification.samples_given}."
         found.append(Item(text, list(dict.fromkeys(sizes(each) for each in verification.sizes if each))))
     found += left_out(verification.left_out, verification.branches_not_run)
     if verification.tensorrt and not verification.tensorrt.wrong:

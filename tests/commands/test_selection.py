@@ -243,8 +243,9 @@ def test_tuning_measures_only_new_models_and_keeps_the_better(machine):
 
 def test_tuning_forces_a_pass_that_the_estimate_refuses(machine):
     machine.seconds = convolutions_gain(1.5)
-    assert not ops(machine.optimize(processor="avx2").model)["Conv"]
-    assert ("force", "linear-as-conv", "better") in trials_of(result := machine.optimize(tune=True, processor="avx2"))
+    onnx.save(program("x[1,1024,64]: MatMul(Identity(x), V[64,256])"), machine.model)
+    assert not ops(machine.optimize(processor="avx512").model)["Conv"]
+    assert ("force", "linear-as-conv", "better") in trials_of(result := machine.optimize(tune=True))
     assert ops(result.model)["Conv"]
 
 

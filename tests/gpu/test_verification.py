@@ -16,11 +16,11 @@ def optimize(folder, text=TRANSPOSED, **options):
     return onnxopt.optimize(saved(folder, text), folder / "out.onnx", target="tensorrt", **options)
 
 
-def test_the_engine_is_built_for_both_feeds_and_run(simulate, tmp_path):
+def test_the_engine_is_built_for_every_sample_and_run(simulate, tmp_path):
     simulate()
     result = optimize(tmp_path)
     assert result.verified and result.after.operators == {"Gemm": 1}
-    assert "builds it for 2 samples, and the engine's outputs agree" in printed(report_of(result))
+    assert "builds it for 3 samples, and the engine's outputs agree" in printed(report_of(result))
 
 
 @pytest.mark.parametrize(

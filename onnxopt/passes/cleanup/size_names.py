@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections.abc import Collection
 
 import onnx
 from onnx import helper
@@ -41,13 +42,17 @@ class _Names:
         return self._given[dim]
 
 
-def name_sizes(graph: Graph, for_fusion: bool = True) -> None:
-    """Without `for_fusion`, only as far as the model needs it to run."""
+def name_sizes(graph: Graph, for_fusion: bool = True, fused: Collection[Node] = ()) -> None:
+    """Without `for_fusion`, only as far as the model needs it to run.
+
+    The kernel of a `fused` attention refuses a mask of other sizes than its scores, so those need no other names.
+    """
     names = _Names(graph)
     results = [(value, node) for node in graph.walk() for value in node.outputs]
     for value, _ in results:
         _forget_our_names(value)
-    _tell_apart(graph, results, names)
+    score_sizes = {dim for node in fused if node.op == "Softmax" for dim in node.output.type.shape or ()}
+    _tell_apart(graph, results, names, score_sizes)
     if for_fusion:
         _name_around_convolutions(graph, names)
 
@@ -62,7 +67,7 @@ def _forget_our_names(value: Value) -> None:
         value.info = None
 
 
-def _tell_apart(graph: Graph, results: list[tuple[Value, Node]], names: _Names) -> None:
+def _tell_apart(graph: Graph, results: list[tuple[Value, Node]], names: _Names, equal: set[Dim]) -> None:
     """Name each size that the runtime would take for the first axis of some name, though nothing proves that."""
     declared = dimension_names(graph)
     later = {own for label, own in distinct_symbols(graph).items() if own != declared[label]}
@@ -76,7 +81,7 @@ def _tell_apart(graph: Graph, results: list[tuple[Value, Node]], names: _Names) 
             continue
         if shape not in misnamed:
             pairs = zip(shape, as_runtimes_see(shape, graph), strict=True)
-            misnamed[shape] = [bool(name_of(seen) and later & names_in(dim)) for dim, seen in pairs]
+            misnamed[shape] = [dim not in equal and bool(name_of(seen) and later & names_in(dim)) for dim, seen in pairs]
         # Of equal sizes, the runtime may take the name from another operand than we do.
         reads_misnamed = not misnamed_inputs.isdisjoint(node.inputs)
         axes = [axis for axis, dim in enumerate(shape) if misnamed[shape][axis] or (reads_misnamed and name_of(dim))]
