@@ -74,6 +74,10 @@ def _tell_apart(graph: Graph, results: list[tuple[Value, Node]], names: _Names, 
     misnamed_inputs = {value for value in graph.inputs if later.intersection(map(name_of, value.type.shape or ()))}
     if not misnamed_inputs:
         return
+
+    def is_misnamed(dim: Dim, seen: Dim) -> bool:
+        return dim not in equal and bool(name_of(seen)) and bool(later & names_in(dim))
+
     misnamed: dict[Shape, list[bool]] = {}
     for value, node in results:
         shape = value.type.shape
@@ -81,7 +85,7 @@ def _tell_apart(graph: Graph, results: list[tuple[Value, Node]], names: _Names, 
             continue
         if shape not in misnamed:
             pairs = zip(shape, as_runtimes_see(shape, graph), strict=True)
-            misnamed[shape] = [dim not in equal and bool(name_of(seen) and later & names_in(dim)) for dim, seen in pairs]
+            misnamed[shape] = [is_misnamed(dim, seen) for dim, seen in pairs]
         # Of equal sizes, the runtime may take the name from another operand than we do.
         reads_misnamed = not misnamed_inputs.isdisjoint(node.inputs)
         axes = [axis for axis, dim in enumerate(shape) if misnamed[shape][axis] or (reads_misnamed and name_of(dim))]
