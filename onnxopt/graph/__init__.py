@@ -1,6 +1,6 @@
 """Load, edit and save models."""
 
-from onnxopt.graph.builder import Builder, NotConstant, parameter, schema
+from onnxopt.graph.builder import Builder, NotConstant, numpy_dtype, parameter, schema
 from onnxopt.graph.core import ABSENT, Graph, Journal, Model, Node, UnknownRank, Value, enclosing, label, outermost
 from onnxopt.graph.files import Check, load, save
 from onnxopt.graph.reader import from_proto
@@ -10,6 +10,6 @@ from onnxopt.graph.writer import to_proto
 
 __all__ = [
     "ABSENT", "Array", "Builder", "Check", "Graph", "Journal", "Model", "Node", "NotConstant", "Tensor", "Type",
-    "UnknownRank", "Value", "enclosing", "from_proto", "label", "load", "outermost", "parameter", "save", "schema",
-    "to_proto",
+    "UnknownRank", "Value", "enclosing", "from_proto", "label", "load", "numpy_dtype", "outermost", "parameter",
+    "save", "schema", "to_proto",
 ]  # fmt: skip

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import defs, helper
+from onnx import TensorProto, defs, helper
 
 from onnxopt.graph.core import ABSENT, Graph, Node, Value
 from onnxopt.graph.tensor import Array, Tensor
@@ -35,6 +35,13 @@ _LIKE_THE_DATA = {"min", "max", "value"}  # the other parameters are integers, b
 
 class NotConstant(Exception):
     """A parameter is only known at run time. The rewrite engine takes this as a refusal."""
+
+
+def numpy_dtype(dtype: int) -> np.dtype[Any]:
+    """NumPy's type for a new constant. A value's element type can be unknown, as after a custom operator."""
+    if dtype == TensorProto.UNDEFINED:
+        raise NotConstant("an element type is not known")
+    return helper.tensor_dtype_to_np_dtype(dtype)
 
 
 def parameter(node: Node, name: str, default: Any = None) -> Any:
@@ -86,7 +93,7 @@ class Builder:
         return self.constant(np.array(numbers if isinstance(numbers, int) else list(numbers), np.int64))
 
     def scalar(self, number: float, dtype: int) -> Value:
-        return self.constant(np.array(number, helper.tensor_dtype_to_np_dtype(dtype)))
+        return self.constant(np.array(number, numpy_dtype(dtype)))
 
     def node(self, op: str, inputs: Sequence[Value], outputs: int, attrs: Mapping[str, Any]) -> Node:
         """Add a node. Parameters such as `axes` go in `attrs` at every opset, and None leaves one out.

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from onnxopt.analysis import walks
 from onnxopt.analysis.numerics import Unsafe, is_representable, may_rescale
-from onnxopt.graph import Node, Tensor, Value, parameter
+from onnxopt.graph import Node, Tensor, Value, numpy_dtype, parameter
 from onnxopt.layout import Shuffle
 from onnxopt.ops import Linearity, conv_geometry, operator, pad_amounts
 from onnxopt.ops.crossing import chain
@@ -113,7 +113,7 @@ def merge_run(node: Node, rw: Rewriter) -> Rewrite:
 def _as_mul_add(rw: Rewriter, affine: Affine) -> Value:
     if not _fits_type(affine):
         raise Unsafe("the scale or the shift would leave its type's range")
-    value, dtype = affine.x, helper.tensor_dtype_to_np_dtype(affine.x.dtype)
+    value, dtype = affine.x, numpy_dtype(affine.x.dtype)
     for op, term in zip(("Mul", "Add"), affine[1:], strict=True):
         if term is not None:
             shape = np.shape(term)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from onnxopt.analysis.patterns import Scaling, both_orders, is_skip_connection, scalar
-from onnxopt.graph import Node, Value
+from onnxopt.graph import Node, Value, numpy_dtype
 from onnxopt.ops import reduced_axes
 from onnxopt.ops.crossing import chain
 from onnxopt.ops.normalization import COMPOSITE, NORMALIZATIONS, Normalization
@@ -151,7 +151,7 @@ def _spread(rw: Rewriter, operand: Value, norm: Normalization, x: Value) -> Valu
     if not norm.is_trailing(x.rank) or not all(isinstance(dim, int) for dim in shape) or operand.type.shape == shape:
         return operand
     if not operand:
-        return rw.constant(np.ones(numbers(shape), helper.tensor_dtype_to_np_dtype(x.dtype)))
+        return rw.constant(np.ones(numbers(shape), numpy_dtype(x.dtype)))
     if not operand.const or any(dim != 1 for dim in operand.shape[: -len(shape)]):
         return operand
     array = operand.const.array()

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
-from onnx import helper
 
 from onnxopt.analysis.cost import CostModel
 from onnxopt.analysis.cost.processors import Processor, host_processor
-from onnxopt.graph import Builder, Value
+from onnxopt.graph import Builder, Value, numpy_dtype
 from onnxopt.passes.rules import Pass, Phase
 from onnxopt.targets.ort_cpu import (
     cost,
@@ -140,7 +139,7 @@ class OrtCpu(Target):
     def mean(self, b: Builder, x: Value, axes: Sequence[int]) -> Value:
         """Across rows, a product is ten times as fast as a reduction."""
         if list(axes) == [-2] and isinstance(count := x.shape[-2], int) and count > 1:
-            weights = np.full((1, count), 1 / count, helper.tensor_dtype_to_np_dtype(x.dtype))
+            weights = np.full((1, count), 1 / count, numpy_dtype(x.dtype))
             return b.op("MatMul", b.constant(weights), x)
         return super().mean(b, x, axes)
 

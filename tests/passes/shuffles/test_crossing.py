@@ -3,7 +3,7 @@
 import pytest
 
 from tests.passes.programs import leaves
-from tests.support import ops, shuffles
+from tests.support import check, ops, parse, shuffles
 
 TARGETS = ("portable", "tensorrt", "ort-cpu")
 # Each works on a value {} of shape [N,6,4,2], and keeps its rank.
@@ -155,3 +155,14 @@ def test_no_shuffle_comes_between_a_quantizer_and_its_dequantizer():
 @pytest.mark.parametrize("sizes", ["1,3,1,1,1", "2,3,1,1,1"])
 def test_an_expand_keeps_its_copies_under_a_reshape_that_cuts_across_other_axes(sizes):
     leaves(f"x[1,1,4,2,3]: Reshape(Expand(x, [{sizes}]), [-1,4,3,2])")
+
+
+def test_a_product_of_an_unknown_element_type_gets_no_zero_bias():
+    model = parse("""<ir_version: 4, opset_import: ["" : 9, "com.microsoft" : 1]>
+    g (float[8,2] x, float[8,4] w) => (float[2,4] y) <int64[2] shape = {8,2}> {
+        a = com.microsoft.QuickGelu(x)
+        r = Reshape(a, shape)
+        t = Transpose(r)
+        y = MatMul(t, w)
+    }""")
+    assert ops(check(model))["MatMul"] == 1

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from onnx import helper
 
-from onnxopt.graph import Node, Value, parameter
+from onnxopt.graph import Node, Value, numpy_dtype, parameter
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.shape_nodes import materialize
 from onnxopt.passes.subgraphs import Subgraph
@@ -182,7 +181,7 @@ def _run_direction(node: Node, rw: Rewriter, hidden: int, direction: int, times:
         return rw.op("Gather", value, rw.ints(index), axis=0)
 
     x, w, r = node.inputs[:3]
-    dtype, width = helper.tensor_dtype_to_np_dtype(x.dtype), hidden * {"LSTM": 4, "GRU": 3, "RNN": 1}[node.op]
+    dtype, width = numpy_dtype(x.dtype), hidden * {"LSTM": 4, "GRU": 3, "RNN": 1}[node.op]
     biases = pick(node.input(3)) if node.input(3) else rw.constant(np.zeros(2 * width, dtype))
     input_bias, bias = rw.node("Split", [biases], 2, {"axis": 0, "split": [width, width]}).outputs
     cell, w = _Cell(rw, node, hidden, rw.op("Transpose", pick(r)), bias), rw.op("Transpose", pick(w))

@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from onnxopt.graph import Array, Node, NotConstant, Value
+from onnxopt.graph import Array, Node, NotConstant, Value, numpy_dtype
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import conv_geometry, elements, integers
 from onnxopt.ops.parameters import normalized, numbers
@@ -73,7 +73,7 @@ def _taps(matrix: Array) -> tuple[Array, Array]:
 def _multiplied(rw: Rewriter, x: Value, axis: int, matrix: Array, fill: float = 0) -> Value:
     """The matrix times x along an axis. A row of zeros gives `fill`."""
     columns, weights = _taps(matrix)
-    dtype, trailing = helper.tensor_dtype_to_np_dtype(x.dtype), (1,) * (x.rank - axis - 1)
+    dtype, trailing = numpy_dtype(x.dtype), (1,) * (x.rank - axis - 1)
     if columns.shape[1] == 1 and np.isin(weights, (0, 1)).all():
         y = rw.op("Gather", x, rw.constant(columns[:, 0]), axis=axis)
     elif x.dtype in FLOATS:
@@ -233,7 +233,7 @@ def _dft(rw: Rewriter, x: Value, axis: int, length: int, *, is_inverse: bool, is
     columns = half if is_onesided and not is_inverse else length
     result_parts = 1 if is_to_real else 2
 
-    dtype = helper.tensor_dtype_to_np_dtype(x.dtype)
+    dtype = numpy_dtype(x.dtype)
     rotations = _rotations(length, is_inverse)[:, :parts, :result_parts]
     matrix = _dft_matrix(rw, rw.constant(rotations.astype(dtype)), rows, columns)
     if is_to_real:  # a frequency stands for its mirror image too, unless it is its own

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import numpy as np
-from onnx import helper
 
-from onnxopt.graph import Node, Value
+from onnxopt.graph import Node, Value, numpy_dtype
 from onnxopt.graph.types import FLOATS
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
 from onnxopt.symbolic import less_equal
@@ -17,7 +16,7 @@ def _after_ones(rw: Rewriter, parameter: Value, count: int) -> Value:
     """Scales or sizes, with a 1 for each new axis. One that is left out or empty stays so."""
     if not parameter or parameter.shape == (0,):
         return parameter
-    ones = np.ones(count, helper.tensor_dtype_to_np_dtype(parameter.dtype))
+    ones = np.ones(count, numpy_dtype(parameter.dtype))
     if parameter.const:  # shape inference reads scales only from a constant
         return rw.constant(np.concatenate([ones, parameter.const.array()]))
     return rw.op("Concat", rw.constant(ones), parameter, axis=0)

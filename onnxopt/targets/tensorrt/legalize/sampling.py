@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
-from onnxopt.graph import Node, NotConstant, Value
+from onnxopt.graph import Node, NotConstant, Value, numpy_dtype
 from onnxopt.ops import conv_geometry
 from onnxopt.ops.parameters import numbers
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter
@@ -58,7 +58,7 @@ def affine_grid(node: Node, rw: Rewriter) -> Rewrite:
 def _deformed_coordinates(rw: Rewriter, node: Node, offsets: Value, axis: int) -> Value:
     """[batch and offset group, tap, row, column]: where a DeformConv samples along one axis of the image."""
     x, window = node.inputs[0], conv_geometry(node)
-    dtype = helper.tensor_dtype_to_np_dtype(x.dtype)
+    dtype = numpy_dtype(x.dtype)
     taps = np.indices(window.kernel)[axis].reshape(-1, 1, 1) * window.dilations[axis] - (window.pads or (0, 0))[axis]
     steps = _count(rw, scalar_length(rw, node.inputs[2], 2 + axis), x.dtype)
     strided = rw.op("Unsqueeze", rw.op("Mul", steps, rw.scalar(window.strides[axis], x.dtype)), axes=[1 - axis])

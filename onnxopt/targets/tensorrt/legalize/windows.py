@@ -7,10 +7,10 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from onnxopt.analysis.numerics import may_spread_nan
-from onnxopt.graph import Array, Node, NotConstant, Tensor, Value
+from onnxopt.graph import Array, Node, NotConstant, Tensor, Value, numpy_dtype
 from onnxopt.graph.types import FLOATS
 from onnxopt.ops import conv_geometry
 from onnxopt.ops.parameters import numbers
@@ -55,7 +55,7 @@ def dilate_input(node: Node, rw: Rewriter) -> Rewrite:
     # An output padding must be below the stride or the dilation, so it goes to the step that it suits.
     extra = np.array(node.attrs.get("output_padding") or (0,) * count)
     early = np.where(extra < window.strides, extra, 0)
-    ones = rw.constant(np.ones((channels, 1, *(1,) * count), helper.tensor_dtype_to_np_dtype(x.dtype)))
+    ones = rw.constant(np.ones((channels, 1, *(1,) * count), numpy_dtype(x.dtype)))
     spaced = rw.op("ConvTranspose", x, ones, group=channels, strides=window.strides, output_padding=early.tolist())
     return rw.like(node, spaced, strides=None, output_padding=(extra - early).tolist()).output
 
