@@ -36,7 +36,7 @@ _HALF_MAX = float(np.finfo(np.float16).max)
 _HALF_SHRINK = 2.0**-4  # at this scale, fp16 values from 1e-3 up keep all their bits
 _MODERATE: dict[int, float] = {TensorProto.FLOAT16: 2.0**3, TensorProto.BFLOAT16: 1.0, TensorProto.FLOAT: 2.0**8}
 _MODERATE_DOUBLE = 2.0**20
-_REACH = 64  # operators in a row that are searched for a jump, and values that are searched for a pole
+_REACH = 64  # operators in a row that are searched for a jump, and values that are searched for a pole or a count
 _MOST_VALUES = 4096  # values that are searched for a jump
 _DEPTH = 8  # operators searched for a bound
 _TILE_SPREAD = 3  # positions, for a convolution that has become a product with gathered tiles of 4 results
@@ -54,6 +54,7 @@ _WINDOWS = frozenset({"AveragePool", "Conv", "ConvTranspose", "LpPool", "com.mic
 _OVER_ALL_POSITIONS = frozenset({
     "GlobalAveragePool", "GlobalLpPool", "GroupNormalization", "InstanceNormalization",
 })  # fmt: skip
+_LARGE_INTEGERS = (TensorProto.INT32, TensorProto.INT64, TensorProto.UINT32, TensorProto.UINT64)
 _WITHIN_ONE = frozenset({"Cos", "Erf", "HardSigmoid", "Sigmoid", "Sin", "Softmax", "Softsign", "Tanh"})
 
 
@@ -98,15 +99,34 @@ def is_sensitive(value: Value) -> bool:
 
 
 def _jumps(node: Node, slot: int) -> bool:
-    """Whether a node is a step function of one of its float operands."""
+    """Whether a node is a step function of one of its float operands, or magnifies that operand's last bit."""
     if node.inputs[slot].dtype not in FLOATS or node is node.graph.sink:
         return False
     if node.op in ("Cast", "CastLike"):
         return slot == 0 and node.output.dtype not in FLOATS
+    if node.op in ("Cos", "Sin", "Tan"):  # the error of a large angle stays, and the result is small
+        return _grows_with_a_count(node.inputs[0])
     if node.op == "ai.onnx.ml::Imputer":  # which compares with a number, unless it replaces NaN
         return not math.isnan(node.attrs.get("replaced_value_float", 0))
     is_scale_of_sizes = node.op in ("Resize", "Upsample") and slot > 0
     return operator(node).jumps or is_scale_of_sizes
+
+
+def _grows_with_a_count(value: Value) -> bool:
+    """Whether a value is computed from a position, a timestep or a running sum, with no contraction between."""
+    for current in itertools.islice(walks.reachable([value], _propagated_operands), _REACH):
+        if current.dtype in _LARGE_INTEGERS or current.made_by("CumSum", "Range"):
+            return True
+    return False
+
+
+def _propagated_operands(value: Value) -> list[Value]:
+    node = value.producer
+    if not node or node.op in _WITHIN_ONE or not _propagates(node):
+        return []
+    if node.op in ("Cast", "CastLike"):
+        return [node.inputs[0]]
+    return [operand for operand in node.inputs if operand.dtype in FLOATS]
 
 
 def _carriers(node: Node, slot: int) -> Iterator[Value]:

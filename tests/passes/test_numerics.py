@@ -43,9 +43,17 @@ def test_no_rounding_moves_before_a_jump(jump):
     assert ops(optimized(model)) == ops(model)
 
 
+@pytest.mark.parametrize("position", ["Cast<to=1>(i)", "CumSum(x, 0)"])
+@pytest.mark.parametrize("op", ["Sin", "Cos"])
+def test_no_rounding_moves_into_an_angle_that_grows_with_a_position(op, position):
+    model = program(f"int64 i[N,3] x[N,3]: {op}(Div(Mul({position}, 13.0), 11.0))")
+    assert ops(optimized(model)) == ops(model)
+
+
 @pytest.mark.parametrize(
     ("text", "left"),
     [
+        ("x[N,3]: Sin(Div(Mul(x, 13.0), 11.0))", "Mul Sin"),
         ("x[N,3]: Relu(Div(Mul(x, 13.0), 11.0))", "Mul Relu"),
         ("x[N,3]: Div(Mul(Floor(x), 13.0), 11.0)", "Floor Mul"),
         ("x[N,3]: Floor(Div(MatMul(x, W[3,4]), 11.0))", "MatMul Div Floor"),
