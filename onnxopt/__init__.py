@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from onnxopt.commands.inspect import InspectResult as InspectResult
     from onnxopt.commands.inspect import inspect as inspect
     from onnxopt.commands.optimize import optimize as optimize
-    from onnxopt.commands.partition import PartitionResult as PartitionResult
-    from onnxopt.commands.partition import partition as partition
+    from onnxopt.commands.partition.run import PartitionResult as PartitionResult
+    from onnxopt.commands.partition.run import partition as partition
     from onnxopt.ops.custom import TensorType as TensorType
     from onnxopt.ops.custom import shape_function as shape_function
     from onnxopt.optimizer.results import OptimizeResult as OptimizeResult
@@ -39,7 +39,7 @@ _EXPORTS = {
     "onnxopt.commands.doctor": ("doctor", "DoctorResult"),
     "onnxopt.commands.inspect": ("inspect", "InspectResult"),
     "onnxopt.commands.optimize": ("optimize", "OptimizeResult"),
-    "onnxopt.commands.partition": ("partition", "PartitionResult"),
+    "onnxopt.commands.partition.run": ("partition", "PartitionResult"),
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -26,7 +26,7 @@ def partition(console: Console, model: Path, output: Path, **settings: Any) -> N
     FOLDER gets each piece as ONNX, the engines, and partition.json with the wiring. The chain is verified against
     MODEL in ONNX Runtime, and 'onnxopt bench FOLDER' runs it.
     """
-    from onnxopt.commands import partition as workflow
+    from onnxopt.commands.partition import run as workflow
     from onnxopt.report.tensorrt import partition_report
 
     result = workflow.partition(model, output, progress=console.progress, **options.given(settings))

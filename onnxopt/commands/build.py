@@ -7,11 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from onnxopt import data as feeds
 from onnxopt.analysis.shapes import Shapes
 from onnxopt.commands.diagnosis import diagnose
+from onnxopt.data import Feed
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.ranges import read_ranges
+from onnxopt.data.specs import sizes_of
 from onnxopt.errors import InputError
 from onnxopt.graph import load, save
 from onnxopt.options import InputOptions, Inputs, StrPath
@@ -19,7 +20,7 @@ from onnxopt.precision.half import conversion as half
 from onnxopt.precision.request import Request
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.recording import Coverage
-from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
 from onnxopt.session.sources import ModelLike
@@ -90,7 +91,7 @@ def _build(
     if edition.rtx and options.timing_cache:
         warnings.append(f"{edition} has no timing cache, so {options.timing_cache} is not used.")
     examples = _example_feeds(session, generator)
-    warnings += unasked_sizes(generator, feeds.sizes_of(specs, examples[0]))
+    warnings += unasked_sizes(generator, sizes_of(specs, examples[0]))
     first = widened(covering(examples), generator, ranges)
     profiles = [first, *(widened(first, generator, changes) for changes in further)]
     conflict = next(filter(None, (conflict_in(profile, generator) for profile in profiles)), "")

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from onnxopt.arguments import axis_label
-from onnxopt.data import InputSpec, fits
+from onnxopt.data.specs import InputSpec, fits
 
 
 def _dynamic_axes(spec: InputSpec) -> Iterator[tuple[int, str]]:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, overload
 
 import numpy as np
 
-from onnxopt.runtime.runner import Feed
+from onnxopt.data import Feed
 
 _MOST_KINDS = 8
 

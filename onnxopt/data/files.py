@@ -1,4 +1,4 @@
-"""Feeds on disk: .npz files, ONNX's test_data_set_N folders and Polygraphy's JSON. Nothing is ever unpickled."""
+"""Samples on disk: .npz files, ONNX's test_data_set_N folders and Polygraphy's JSON. Nothing is ever unpickled."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from onnxopt.data import InputSpec, check_shapes
+from onnxopt.data import Feed
 from onnxopt.data.dataset import Dataset, Sample, left_out
 from onnxopt.data.fitting import by_input_name, in_model_types
+from onnxopt.data.specs import InputSpec, check_shapes
 from onnxopt.errors import InputError
 from onnxopt.options import Inputs, StrPath
-from onnxopt.runtime.runner import Feed
 
 _FORMATS = "an .npz file, a test_data_set_N folder or Polygraphy's JSON, or a folder of those"
 _IN_FOLDERS = (r"test_data_set_\d+", r".*\.np[yz]", r".*\.json")  # the first that a folder has
@@ -60,7 +60,7 @@ def checked_feed(specs: Sequence[InputSpec], feed: Feed, warnings: list[str]) ->
 
 
 def read_feeds(inputs: Inputs, specs: Sequence[InputSpec]) -> Iterator[Sample]:
-    """The same, as they were saved, one file at a time. Files input_N.pb in a row make one feed, as in a folder."""
+    """The same, as they were saved, one file at a time. Files input_N.pb in a row make one sample, as in a folder."""
     sources = [inputs] if isinstance(inputs, str | os.PathLike | Mapping) else inputs or ()
     tensors = Sample()
     for number, source in enumerate(itertools.chain.from_iterable(map(_expanded, sources)), 1):
@@ -81,7 +81,7 @@ def read_feeds(inputs: Inputs, specs: Sequence[InputSpec]) -> Iterator[Sample]:
 
 
 def _expanded(source: StrPath | Feed) -> Sequence[Path | Feed]:
-    """The feeds' own files in a folder, or those that a pattern matches. Hidden files are left out."""
+    """The samples' own files in a folder, or those that a pattern matches. Hidden files are left out."""
     if isinstance(source, Mapping):
         return [source]
     path = Path(source)

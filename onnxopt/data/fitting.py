@@ -1,4 +1,4 @@
-"""A feed as people save it, fitted to a model: by position, with keys to spare, or in NumPy's default types."""
+"""A sample as people save it, fitted to a model: by position, with keys to spare, or in NumPy's default types."""
 
 from __future__ import annotations
 
@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnxopt.arguments import unknown_name
-from onnxopt.data import InputSpec
+from onnxopt.data import Feed
+from onnxopt.data.specs import InputSpec
 from onnxopt.errors import InputError
-from onnxopt.runtime.runner import Feed
 
 _POSITIONAL = re.compile(r"arr_(\d+)")  # what np.savez calls an array without a name
 
 
 def by_input_name(specs: Sequence[InputSpec], feed: Feed, warnings: list[str]) -> dict[str, Any]:
-    """The feed with only the model's names, and with every input that has no default."""
+    """The sample with only the model's names, and with every input that has no default."""
     names = [spec.name for spec in specs]
     named = {key: value for key, value in feed.items() if key in names}
     spare = [key for key in feed if key not in named]

@@ -1,4 +1,4 @@
-"""Makes up feeds: seeded random data, and values that mean something where an input's role is known."""
+"""Makes up samples: seeded random data, and values that mean something where an input's role is known."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxopt.data import InputSpec, sizes_of
+from onnxopt.data import Feed
+from onnxopt.data.specs import InputSpec, sizes_of
 from onnxopt.errors import InputError
-from onnxopt.runtime.runner import Feed
 from onnxopt.sizing import Sizes, size_of
 from onnxopt.sizing.constraints import names_in
 
@@ -19,9 +19,9 @@ MAX_GENERATED_BYTES = 1 << 30
 
 
 def generate(specs: Sequence[InputSpec], sizes: Sizes, seed: int = 0, like: Feed | None = None) -> dict[str, Any]:
-    """A feed at these sizes: `like`, repeated or cut to fit, or else seeded random values.
+    """A sample at these sizes: `like`, repeated or cut to fit, or else seeded random values.
 
-    Inputs with defaults are left out for seed 0, and fed otherwise, so that two feeds show both ways.
+    Inputs with defaults are left out for seed 0, and fed otherwise, so that two samples show both ways.
     """
     rng, feed = np.random.default_rng(seed), {}
     fed = [s for s in specs if (s.name in like if like else not s.is_optional or (seed and s.example is not None))]

@@ -1,4 +1,4 @@
-"""How to feed a model, and the feeds that follow from that without a run."""
+"""Derives samples from what is known of a model's inputs, without running the model."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxopt.data import InputSpec, sizes_of, symbols_of
+from onnxopt.data import Feed
 from onnxopt.data.axes import symbols_by_label, untied
 from onnxopt.data.dataset import Dataset
 from onnxopt.data.generation import generate
+from onnxopt.data.specs import InputSpec, sizes_of, symbols_of
 from onnxopt.errors import InputError
-from onnxopt.runtime.runner import Feed
 from onnxopt.sizing import Constraint, Relation, Sizes, SizeSpace, size_of
 from onnxopt.sizing.constraints import names_in
 from onnxopt.sizing.untying import untied_sizes
@@ -37,7 +37,7 @@ class Axes:
 
 @dataclass(frozen=True)
 class InputGenerator:
-    """With the given feeds, or else with generated ones that have these sizes."""
+    """With the given samples, or else with generated ones that have these sizes."""
 
     specs: Sequence[InputSpec]
     space: SizeSpace
@@ -53,21 +53,21 @@ class InputGenerator:
     typical: bool = False
     """Whether sizes that are left open should be realistic rather than small."""
     axes: Axes | None = None
-    """With these, feeds are added in which axes of one name differ."""
+    """With these, samples are added in which axes of one name differ."""
 
     def flags_of(self, feed: Feed) -> dict[str, bool]:
         return {name: bool(np.any(feed[name])) for name in self.space.flags if name in feed}
 
     def space_around(self, feed: Feed) -> SizeSpace:
-        """The space as a feed that works bears it out."""
+        """The size constraints, without those that this valid sample violates."""
         return self.space.consistent_with(sizes_of(self.specs, feed), self.flags_of(feed))
 
     def resized(self, feed: Feed, changes: Sizes) -> Feed:
-        """The feed with some sizes changed, and with those that depend on them."""
+        """The sample with some sizes changed, and with those that depend on them."""
         return generate(self.specs, self.space_around(feed).near(sizes_of(self.specs, feed), changes), like=feed)
 
     def untied_feeds(self, feed: Feed) -> Iterator[tuple[Feed, dict[str, int]]]:
-        """Variations of a feed that works, in which axes of one name differ. Each comes with its sizes."""
+        """Variations of a valid sample, in which axes of one name differ. Each comes with its sizes."""
         if self.axes is None:
             return
         symbols, by_symbol = symbols_by_label(self.specs), sizes_of(self.specs, feed)
@@ -81,15 +81,15 @@ class InputGenerator:
         return self.space.candidates(self.sizes, self.typical)
 
     def first_feed(self) -> Feed:
-        """The feed at the generator's sizes, which no run has confirmed."""
+        """The sample at the generator's sizes, which no run has confirmed."""
         if self.given:
             return self.resized(self.given[0], self.sizes) if self.sizes else self.given[0]
         return generate(self.specs, next(self.candidates()))
 
     def with_corners(self, feeds: Sequence[Feed]) -> list[Feed]:
-        """The feeds, and what it takes to make their least sizes fit together, and their greatest.
+        """The samples, and up to two more, so that the least of all sizes are valid together, and the greatest too.
 
-        TensorRT wants that of a range. One feed has the shortest cache and another the fewest new tokens, so the
+        A TensorRT profile needs that. One sample has the shortest cache and another the fewest new tokens, so the
         shortest mask must be shorter than in either.
         """
         space, seen, corners = self.space, [sizes_of(self.specs, feed) for feed in feeds], []
@@ -110,7 +110,7 @@ class InputGenerator:
         return "" if broken is None else self._explain(broken, sizes)
 
     def _explain(self, broken: Constraint, sizes: Sizes) -> str:
-        def spelled(dim: Dim) -> str:
+        def with_value(dim: Dim) -> str:
             return str(dim) if isinstance(dim, int) else f"{dim} = {size_of(dim, sizes)}"
 
         symbols = [*sorted(names_in(broken.left)), *sorted(names_in(broken.right))]
@@ -119,7 +119,7 @@ class InputGenerator:
         subject = (
             f"The inputs {', '.join(others)} and {last} conflict at" if others else f"The input {last} does not fit"
         )
-        need = f"{spelled(broken.left)} to {_VERBS[broken.relation]} {spelled(broken.right)}"
+        need = f"{with_value(broken.left)} to {_VERBS[broken.relation]} {with_value(broken.right)}"
         return f"{subject} {broken.node}, which needs {need}."
 
 

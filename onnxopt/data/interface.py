@@ -1,4 +1,4 @@
-"""What a model's graph says of how to feed it, and of how exact its results can be."""
+"""Reads from a model's graph which values its inputs may take."""
 
 from __future__ import annotations
 
@@ -9,24 +9,20 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper
+from onnx import helper
 
-from onnxopt.data import InputSpec
 from onnxopt.data.maps import MapSpec
 from onnxopt.data.size_inputs import size_use
+from onnxopt.data.specs import InputSpec
 from onnxopt.data.switches import settings_of
 from onnxopt.graph import Array, Model, Node, Value
 from onnxopt.graph.dimensions import dimension_name
 from onnxopt.graph.types import FLOATS
-from onnxopt.runtime.comparison import Precision, coarsest
 
 _CARRIERS = ("Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 _NOISE_SOURCES = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
-_INT8_ACCURACY = 4  # the level at which ONNX Runtime rounds a product's activations to 8 bits
-_QUANTIZERS = re.compile(r"(.*::)?(QuantizeLinear|DynamicQuantize.*|QLinear.*|QAttention)")
 _POSITIONS = re.compile(r"(^|[^a-z])pos(itions?)?($|[^a-z])")
 _LENGTHS = re.compile(r"len(gth)?s?($|[^a-z])")
-_PRECISIONS: dict[int, Precision] = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
 _DTYPES = frozenset(helper.get_all_tensor_dtypes())
 _MAX_USES = 200  # how far an input is followed
 _SMALL = 4096  # elements
@@ -134,22 +130,3 @@ def _scalar_index(value: Value) -> Array | None:
     gather = value.made_by("Gather")
     index = gather.input(1).const if gather else None
     return index.array() if index and index.size == 1 and index.numpy_dtype.kind == "i" else None
-
-
-def _quantizes_activations(node: Node) -> bool:
-    if node.op == "com.microsoft::MatMulNBits":
-        return bool(node.attrs.get("accuracy_level") == _INT8_ACCURACY)
-    return bool("Q" in node.op and _QUANTIZERS.fullmatch(node.op) and not node.input(0).const)
-
-
-def precision_of(model: Model) -> Precision:
-    """The coarsest arithmetic that the model's activations pass through."""
-    found: set[Precision] = set()
-    dtypes = {value.info.type.tensor_type.elem_type for value in model.graph.inputs if value.info}
-    for node in model.graph.walk():
-        if node.op == "Cast" and isinstance(node.attrs.get("to"), int):
-            dtypes.add(node.attrs["to"])
-        elif _quantizes_activations(node):
-            found.add("int8")
-    found.update(precision for dtype, precision in _PRECISIONS.items() if dtype in dtypes)
-    return coarsest("fp64" if dtypes & FLOATS == {TensorProto.DOUBLE} else "fp32", *found)

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxopt.data import InputSpec
 from onnxopt.data.size_inputs import SizeUse
+from onnxopt.data.specs import InputSpec
 from onnxopt.sizing import Role, SizeSpace, input_space
 from onnxopt.symbolic import Dim, symbol
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from onnxopt.data import InputSpec, resolve_sizes
+from onnxopt.data.specs import InputSpec, resolve_sizes
 from onnxopt.errors import InputError
 from onnxopt.options import InputOptions, Shapes
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from onnxopt.data import InputSpec, around
+from onnxopt.data.specs import InputSpec, around
 from onnxopt.graph import Model, Node, Value
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual")

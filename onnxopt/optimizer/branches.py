@@ -9,6 +9,7 @@ from pathlib import Path
 from onnx import TensorProto
 
 from onnxopt import graph, pipeline
+from onnxopt.data import Feed
 from onnxopt.data.dataset import Dataset
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.switches import condition_of
@@ -16,7 +17,7 @@ from onnxopt.graph import Builder, Model, label
 from onnxopt.runtime import coverage, ort
 from onnxopt.runtime.recording import extended
 from onnxopt.runtime.reference import Reference
-from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.runner import RunError
 from onnxopt.session import Session, Workspace
 
 _SIDES = {"then_branch": "then", "else_branch": "else"}

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxopt.analysis.summary import Summary, summarize
-from onnxopt.data import by_symbol
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.ranges import asked_ranges
+from onnxopt.data.specs import by_symbol
 from onnxopt.errors import InputError
 from onnxopt.optimizer.choices import load_choices
 from onnxopt.optimizer.plugins import Plugin, load_plugin

@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxopt import graph
-from onnxopt.data import sizes_of
+from onnxopt.data import Feed
 from onnxopt.data.files import checked_feed
 from onnxopt.data.interface import input_specs
+from onnxopt.data.specs import sizes_of
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 from onnxopt.optimizer.candidates import rewrite
 from onnxopt.optimizer.job import Job
@@ -22,7 +23,7 @@ from onnxopt.runtime import timing
 from onnxopt.runtime.backend import Backend, Prepared
 from onnxopt.runtime.environment import cpu_and_runtime
 from onnxopt.runtime.reference import Reference
-from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.timing import LEAST_EFFECT, Schedule, Timing
 
 QUICK = Schedule(0.6, sessions=3, only_decides=True, counts_processor_time=True, longest_run=3)
@@ -187,7 +188,7 @@ class Measurer:
             timings = timing.time_in_child(child, loaders, sample, schedule)
         if all(each.problem for each in timings) and backend.compiler():
             self._backends[backend] = False
-            session.warn_once([_tuned_by_kernels(backend, timings[0].problem)])
+            session.warn_once([_tuned_by_kernels(backend, str(timings[0].problem))])
         return timings
 
     def time_shares(self, model: Path) -> dict[str, float]:

@@ -110,7 +110,7 @@ def _against_input(job: Job, candidate: Candidate, measurer: Measurer) -> Compar
 
 
 def _unless_fp32_is_as_fast(job: Job, quantized: Candidate, measurer: Measurer) -> Candidate:
-    """No error is worth a gain that cannot be measured. The best fp32 model is made only if that is in doubt."""
+    """No error is worth a gain that cannot be measured. The best fp32 model is made only if it could be as fast."""
     assert quantized.unquantized and quantized.quantization
     job.session.say("Timing the result against fp32")
     change, exact = measurer.compare(quantized.unquantized, _file(quantized)).change, None

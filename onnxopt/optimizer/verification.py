@@ -15,9 +15,10 @@ from onnxopt import graph
 from onnxopt.analysis.outputs import empty_outputs
 from onnxopt.data.files import checked_feed
 from onnxopt.data.generator import InputGenerator
-from onnxopt.data.interface import input_specs, precision_of
+from onnxopt.data.interface import input_specs
 from onnxopt.optimizer.branches import has_branches, with_every_branch
 from onnxopt.optimizer.rounding import Rounding, is_amplified, is_rounding
+from onnxopt.precision.arithmetic import precision_of
 from onnxopt.runtime.backend import EngineCheck, MismatchError
 from onnxopt.runtime.comparison import Difference, Tolerance
 from onnxopt.runtime.recording import Coverage, replay

@@ -46,7 +46,7 @@ class Problem(abc.ABC):
         return None
 
     def cost_of(self, move: Move, levels: Sequence[int]) -> float:
-        """What the move adds to the cost, which is less than nothing if the site is better off wide."""
+        """What the move adds to the cost, which is negative if the site is faster unquantized."""
         return 1
 
 

@@ -11,7 +11,7 @@ from onnxopt.report.blocks import Block, Cell, Item, Report, Section, Table
 from onnxopt.report.text import byte_size, first_few, grouped, plural
 
 if TYPE_CHECKING:
-    from onnxopt.commands.partition import PartitionResult
+    from onnxopt.commands.partition.run import PartitionResult
     from onnxopt.targets.tensorrt.bisection import FailingSubgraph
     from onnxopt.targets.tensorrt.build import BuildResult
     from onnxopt.targets.tensorrt.limits import Blocker

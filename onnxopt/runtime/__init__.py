@@ -1,4 +1,4 @@
-"""ONNX Runtime and TensorRT behind one small protocol, with feeds, comparison and timing.
+"""ONNX Runtime and TensorRT behind one small protocol, with samples, comparison and timing.
 
 Child processes import this package, so it imports nothing itself.
 """

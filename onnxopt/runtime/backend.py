@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
 
+from onnxopt.data import Feed
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.ranges import Ranges
 from onnxopt.errors import OnnxoptError
 from onnxopt.runtime.comparison import Precision, Tolerance
 from onnxopt.runtime.isolation import HANG_SECONDS, Child, Progress
 from onnxopt.runtime.reference import Reference
-from onnxopt.runtime.runner import Feed
 from onnxopt.runtime.settings import Settings
 from onnxopt.runtime.timing import Loader, Schedule
 

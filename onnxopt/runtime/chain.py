@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxopt.data import Feed
 from onnxopt.errors import InputError
-from onnxopt.runtime.runner import Feed, LayerTime, Outputs, Runner, of_pieces
+from onnxopt.runtime.runner import LayerTime, Outputs, Runner, of_pieces
 from onnxopt.storage.documents import stored_json, validated
 
 FORMAT = 1
@@ -93,7 +94,7 @@ class ChainRunner(Runner):
             self._stack = stack.pop_all()
 
     def _steps(self, values: dict[str, Any]) -> Iterator[tuple[Link, Runner, Feed]]:
-        """Run the pieces, adding their outputs to the values, and give each with its feed afterwards."""
+        """Run the pieces, adding their outputs to the values, and give each with its sample afterwards."""
         for link, runner in zip(self._manifest.pieces, self._runners, strict=True):
             own = {name: values[name] for name in link.inputs if name in values}
             values |= runner.run(own)

@@ -85,8 +85,8 @@ def compare_outputs(
 
 def widened(actual: Outputs, expected: Outputs) -> Outputs:
     """TensorRT gives float32 where a model has float64."""
-    wide = {name for name, value in expected.items() if getattr(value, "dtype", None) == np.float64}
-    return {name: np.asarray(value, np.float64) if name in wide else value for name, value in actual.items()}
+    doubles = {name for name, value in expected.items() if getattr(value, "dtype", None) == np.float64}
+    return {name: np.asarray(value, np.float64) if name in doubles else value for name, value in actual.items()}
 
 
 def compare(name: str, expected: Any, actual: Any, tolerance: Tolerance | None = None) -> Difference:
@@ -157,8 +157,8 @@ def _compare_tensors(name: str, expected: NDArray[Any], actual: NDArray[Any], to
         return (
             _unlike(name, f"{wrong} strings differ") if wrong else Difference(name, True, conclusive=bool(actual.size))
         )
-    wide = np.complex128 if expected.dtype.kind == "c" else np.float64
-    e, a = expected.astype(wide).ravel(), actual.astype(wide).ravel()
+    dtype = np.complex128 if expected.dtype.kind == "c" else np.float64
+    e, a = expected.astype(dtype).ravel(), actual.astype(dtype).ravel()
     if not (finite := np.isfinite(e) & np.isfinite(a)).all():
         if not np.array_equal(e[~finite], a[~finite], equal_nan=True):
             return _unlike(name, "it has NaN or infinity in other places")

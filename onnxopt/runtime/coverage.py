@@ -1,4 +1,4 @@
-"""Which branches a model's runs take, and a search for feeds that take the others. It is for a child process.
+"""Which branches a model's runs take, and a search for samples that take the others. It is for a child process.
 
 The model has a marker node in each branch. ONNX Runtime's profile lists every node that ran, however deep it lies.
 """
@@ -15,12 +15,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from onnxopt import data as feeds
+from onnxopt.data import Feed
 from onnxopt.data.generator import InputGenerator
+from onnxopt.data.specs import InputSpec, around, symbols_of, with_setting
 from onnxopt.errors import InputError
 from onnxopt.runtime.isolation import notify
 from onnxopt.runtime.ort import OrtRunner
-from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.runner import RunError
 
 if TYPE_CHECKING:
     from onnxopt.data.switches import Condition
@@ -34,9 +35,9 @@ _SMALL_SIZE = 64  # a larger threshold is not tried as a size
 def explore(
     marked: Path, generator: InputGenerator, conditions: Sequence[Condition], given: Sequence[Feed]
 ) -> tuple[list[Feed], list[int]]:
-    """Feeds that take branches which the given ones do not, and the branches that none takes.
+    """Samples that take branches which the given ones do not, and the branches that none takes.
 
-    `conditions` has an entry for each branch. A feed that takes a new branch is varied in turn, for those within it.
+    `conditions` has an entry for each branch. A sample that takes a new branch is varied in turn, for those within it.
     """
     missed = set(range(len(conditions))).difference(*_taken(marked, generator, given))
     found: list[Feed] = []
@@ -86,23 +87,23 @@ def _taken(marked: Path, generator: InputGenerator, runs: Sequence[Feed]) -> lis
 def _variations(generator: InputGenerator, base: Feed, condition: Condition) -> Iterator[tuple[object, Feed]]:
     """The base with one input or one size changed, each with a key that says how."""
     specs = [spec for spec in generator.specs if spec.name in condition.inputs]
-    for number in feeds.around(condition.thresholds):
+    for number in around(condition.thresholds):
         for spec in specs:
             for index, feed in enumerate(_near(number, spec, base)):
                 yield (id(base), spec.name, number, index), feed
         if not generator.keeps_sizes and number == int(number) and 1 <= number <= _SMALL_SIZE:
-            for symbol in feeds.symbols_of(specs):
+            for symbol in symbols_of(specs):
                 with contextlib.suppress(InputError):
                     yield (id(base), symbol, number), generator.resized(base, {symbol: int(number)})
 
 
-def _near(number: float, spec: feeds.InputSpec, base: Feed) -> Iterator[Feed]:
+def _near(number: float, spec: InputSpec, base: Feed) -> Iterator[Feed]:
     """Data goes above a number, below it and close to it. It stays varied, since a constant row magnifies rounding."""
     data = base.get(spec.name)
     if isinstance(data, np.ndarray) and data.dtype.kind == "f" and data.size > 1:
         for offset in (np.abs(data), -np.abs(data), data / 100):
             yield {**base, spec.name: (number + offset).astype(data.dtype)}
-    elif (feed := feeds.with_setting(base, spec, number)) is not None:
+    elif (feed := with_setting(base, spec, number)) is not None:
         yield feed
 
 

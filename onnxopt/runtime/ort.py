@@ -20,8 +20,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from onnxopt.data import Feed
 from onnxopt.errors import InputError
-from onnxopt.runtime.runner import Feed, LayerTime, Outputs, RunError, Runner, costliest_first
+from onnxopt.runtime.runner import LayerTime, Outputs, RunError, Runner, costliest_first
 
 if TYPE_CHECKING:
     import onnx

@@ -15,16 +15,17 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxopt.data import sizes_of, with_setting
+from onnxopt.data import Feed
 from onnxopt.data.dataset import Dataset, Stored, left_out
 from onnxopt.data.generation import generate
 from onnxopt.data.generator import InputGenerator
+from onnxopt.data.specs import sizes_of, with_setting
 from onnxopt.errors import InputError
 from onnxopt.runtime.comparison import Tolerance, compare_outputs
 from onnxopt.runtime.isolation import notify
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.reference import Case, Reference, Trial
-from onnxopt.runtime.runner import Feed, Outputs, RunError
+from onnxopt.runtime.runner import Outputs, RunError
 
 _CONFIRMING_SECONDS = 20.0
 _MOST_SETTINGS = 32

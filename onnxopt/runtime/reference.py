@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
+from onnxopt.data import Feed
 from onnxopt.data.dataset import Dataset, Entry, Sample, Stored
 from onnxopt.layout.output_facts import OutputFacts
 from onnxopt.runtime import quality
@@ -20,7 +21,7 @@ from onnxopt.runtime.comparison import Difference, Tolerance, compare, compare_o
 from onnxopt.runtime.isolation import notify, progress_bar
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.quality import Metric, Quality
-from onnxopt.runtime.runner import Feed, Outputs, Runner
+from onnxopt.runtime.runner import Outputs, Runner
 
 Differences: TypeAlias = dict[Path, dict[str, Difference]]
 """For each case, by the path of its sample, and then by output."""

@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from onnxopt.data import Feed
 from onnxopt.errors import OnnxoptError
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-Feed: TypeAlias = Mapping[str, Any]
-"""Arrays by input name. A sequence is a list, and a map a dict."""
 Outputs: TypeAlias = dict[str, Any]
 """Arrays by output name, in the model's order. A sequence is a list, a map a dict, and an empty optional None."""
 
 
 class RunError(OnnxoptError):
-    """A runtime refused a model or a feed, crashed or hung."""
+    """A runtime refused a model or a sample, crashed or hung."""
 
 
 class RunTime(NamedTuple):
@@ -66,7 +65,7 @@ class Runner(abc.ABC):
         """Release the model's memory."""
 
     def timed_run(self, feed: Feed) -> RunTime:
-        """Time one run on a feed that `execute` has accepted."""
+        """Time one run on a sample that `execute` has accepted."""
         start = time.perf_counter()
         self.execute(feed)
         return RunTime(time.perf_counter() - start)
@@ -94,7 +93,7 @@ class Runner(abc.ABC):
         return self.run(feed)
 
     def timer(self, feed: Feed) -> Timer:
-        """Lay the feed out and try it once, so that neither is part of any timed run."""
+        """Lay the sample out and try it once, so that neither is part of any timed run."""
         feed = contiguous(feed)
         self.execute(feed)
         return lambda: self.timed_run(feed)

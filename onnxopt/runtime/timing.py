@@ -19,9 +19,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from onnxopt.data import Feed
 from onnxopt.errors import OnnxoptError
 from onnxopt.runtime.isolation import Child, Progress, notify
-from onnxopt.runtime.runner import Feed, LayerTime, Outputs, Runner, RunTime, Timer, contiguous
+from onnxopt.runtime.runner import LayerTime, Outputs, Runner, RunTime, Timer, contiguous
 
 LEAST_EFFECT = 0.02  # two sessions of one model can differ by this much, through the placement of their memory
 _CLEAR_EFFECT = 0.05  # no further session would reverse this

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from onnxopt.analysis.size_space import describe
-from onnxopt.data import InputSpec
+from onnxopt.data.specs import InputSpec
 from onnxopt.graph import Model, Node, Value
 
 

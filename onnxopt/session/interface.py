@@ -12,15 +12,15 @@ from onnx import helper
 
 from onnxopt.analysis.shapes import typed_with
 from onnxopt.arguments import axis_label, parse_order, unknown_name
-from onnxopt.data import InputSpec, fits
+from onnxopt.data import Feed
 from onnxopt.data.fitting import by_input_name
 from onnxopt.data.generation import MAX_GENERATED_BYTES
 from onnxopt.data.interface import declared
+from onnxopt.data.specs import InputSpec, fits
 from onnxopt.errors import InputError
 from onnxopt.graph import Array, Builder, Graph, Model, Tensor, Value
 from onnxopt.graph.dimensions import distinct_symbols
 from onnxopt.options import Options
-from onnxopt.runtime.runner import Feed
 from onnxopt.symbolic import Dim
 
 
@@ -69,7 +69,7 @@ class Changes:
     def adapt_feed(
         self, feed: Feed, original: Sequence[InputSpec], changed: Sequence[InputSpec], warnings: list[str]
     ) -> Feed:
-        """A feed for the original, as the changed model takes it."""
+        """A sample for the original, as the changed model takes it."""
         gone = {spec.name for spec in original} - {spec.name for spec in changed}
         feed = by_input_name([replace(s, is_optional=True) if s.name in gone else s for s in original], feed, warnings)
         orders = self._orders({name: np.shape(feed[name]) for name in self.layouts if name in feed}, original)

@@ -3,8 +3,8 @@
 import pytest
 
 from onnxopt.analysis.shapes import Shapes
-from onnxopt.data import resolve_sizes
 from onnxopt.data.interface import input_specs
+from onnxopt.data.specs import resolve_sizes
 from onnxopt.graph import from_proto
 from tests.support import parse
 

@@ -6,13 +6,14 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from onnxopt import data as feeds
 from onnxopt import graph
 from onnxopt.arguments import parse_dim, parse_order, parse_shape, parse_shapes
 from onnxopt.data.generation import generate
-from onnxopt.data.interface import input_specs, precision_of
+from onnxopt.data.interface import input_specs
 from onnxopt.data.meaning import declared_space, with_meaning
+from onnxopt.data.specs import resolve_sizes
 from onnxopt.errors import InputError
+from onnxopt.precision.arithmetic import precision_of
 from tests.examples import AFFINE, load_feeds, normal, parse, reference_of, write
 
 
@@ -57,9 +58,9 @@ def test_fuzzed_flags_parse_or_say_why_not(parser):
 
 def test_unnamed_dimensions_are_symbols_of_their_own():
     specs = specs_of("g (float[?, -1, n] x, float[n] z) => (float[n] y) { y = Neg (z) }")
-    assert feeds.resolve_sizes(specs, {"x": (1, 2, 3)}) == {"x[0]": 1, "x[1]": 2, "n": 3}
+    assert resolve_sizes(specs, {"x": (1, 2, 3)}) == {"x[0]": 1, "x[1]": 2, "n": 3}
     with pytest.raises(InputError, match="both 3 and 4"):
-        feeds.resolve_sizes(specs, {"x": (1, 2, 3), "z": (4,)})
+        resolve_sizes(specs, {"x": (1, 2, 3), "z": (4,)})
 
 
 def test_generated_indices_masks_and_switches_suit_their_uses():

@@ -6,10 +6,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxopt import data as feeds
 from onnxopt.arguments import SizeRange
 from onnxopt.data.dataset import Stored, left_out
 from onnxopt.data.generator import InputGenerator
+from onnxopt.data.specs import resolve_sizes, sizes_of
 from onnxopt.errors import InputError
 from onnxopt.options import InputOptions
 from onnxopt.runtime.recording import Coverage, SampleError
@@ -31,7 +31,7 @@ def sweep(base: InputGenerator, feeding: InputOptions) -> list[InputGenerator]:
     combinations = list(itertools.islice(itertools.product(*choices), _MAX_SWEEP + 1))
     if not 0 < len(combinations) <= _MAX_SWEEP:
         raise InputError(f"A sweep has from 1 to {_MAX_SWEEP} combinations of sizes. Give other sizes.")
-    sizes = [feeds.resolve_sizes(base.specs, feeding.shapes, dict(zip(dims, one, strict=True))) for one in combinations]
+    sizes = [resolve_sizes(base.specs, feeding.shapes, dict(zip(dims, one, strict=True))) for one in combinations]
     if not base.given:
         return [_at(base, size) for size in sizes]
     if sizes == [{}]:
@@ -92,6 +92,6 @@ def _without_answers(generator: InputGenerator, workspace: Workspace) -> list[Re
     samples = generator.given if generator.given and not generator.sizes else [generator.first_feed()]
     nothing = Stored.write({}, folder)
     return [
-        Reference([Case(Stored.write(sample, folder), nothing, feeds.sizes_of(generator.specs, sample), True)])
+        Reference([Case(Stored.write(sample, folder), nothing, sizes_of(generator.specs, sample), True)])
         for sample in samples
     ]

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from onnxopt.commands.bench.results import BenchRow, Layer
+from onnxopt.data import Feed
 from onnxopt.errors import OnnxoptError
 from onnxopt.runtime.backend import Backend, Prepared, Workload
 from onnxopt.runtime.comparison import Precision, Tolerance, coarsest, compare_outputs, widened
 from onnxopt.runtime.reference import Reference
-from onnxopt.runtime.runner import Feed
 from onnxopt.runtime.timing import Loader, Schedule, Timing, layer_times, speedup, time_in_child
 from onnxopt.session import Workspace
 from onnxopt.targets.tensorrt.backend import BACKEND as TENSORRT

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from onnxopt import data as feeds
 from onnxopt import graph
 from onnxopt.arguments import SizeRange
 from onnxopt.commands.bench.cases import references_of, sweep
@@ -16,12 +15,13 @@ from onnxopt.commands.bench.results import BenchResult, environment
 from onnxopt.commands.bench.rows import RowMaker, Setup, Subject
 from onnxopt.data.files import load_samples
 from onnxopt.data.generator import InputGenerator
-from onnxopt.data.interface import precision_of
 from onnxopt.data.meaning import declared_space
 from onnxopt.data.ranges import read_ranges
+from onnxopt.data.specs import by_symbol, fits, resolve_sizes
 from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.optimizer.run import run
 from onnxopt.options import InputOptions, Inputs, Options, StrPath
+from onnxopt.precision.arithmetic import precision_of
 from onnxopt.precision.request import Request
 from onnxopt.runtime import chain
 from onnxopt.runtime.backend import Backend, Workload
@@ -107,14 +107,14 @@ def bench(
         workspace.warnings += _unused_settings(settings, setups)
         tolerance = Tolerance(rtol, atol, first.precision if first else "fp32")
         base = _base_generator(workspace, subjects, options, settings)
-        base = replace(base, sizes={**feeds.by_symbol(base.specs, tuned_for), **base.sizes})
+        base = replace(base, sizes={**by_symbol(base.specs, tuned_for), **base.sizes})
         ranges = {name: sizes for name, sizes in (dims or {}).items() if isinstance(sizes, SizeRange)}
         bounds = read_ranges(base.specs, (min_shapes, None, max_shapes), ranges)
         references = references_of(workspace, sweep(replace(base, sizes={**bounds.typical, **base.sizes}), options))
         result = None
         if len(subjects) == 1 and isinstance(workspace, Session):
             optimized = workspace.new_folder() / "optimized.onnx"
-            result = run(workspace.fed_with(references[0].samples()), optimization, optimized)
+            result = run(workspace.with_samples(references[0].samples()), optimization, optimized)
             workspace.warnings += result.warnings
             subjects.append(_of(optimized)._replace(label="optimized"))
         maker, rows = RowMaker(workspace, tolerance, profile), []
@@ -175,8 +175,8 @@ def _base_generator(
         given = load_samples(options.inputs, found.inputs, workspace.warnings, workspace.new_folder())
         generator = InputGenerator(found.inputs, declared_space(found.inputs), given)
     typical = found.typical if found else {}
-    shapes = {s.name: typical[s.name] for s in generator.specs if s.name in typical and feeds.fits(s, typical[s.name])}
-    return replace(generator, sizes=feeds.resolve_sizes(generator.specs, shapes), typical=True)
+    shapes = {s.name: typical[s.name] for s in generator.specs if s.name in typical and fits(s, typical[s.name])}
+    return replace(generator, sizes=resolve_sizes(generator.specs, shapes), typical=True)
 
 
 def _interface_of(engine: EngineFile, settings: Settings) -> EngineInterface | None:

@@ -30,7 +30,7 @@ _REMEDY = "Restore it from version control, or record it again with 'onnxopt che
 
 
 @dataclass(frozen=True)
-class Case:
+class StoredRun:
     """One run of the original model."""
 
     inputs: Mapping[str, Any]
@@ -54,7 +54,7 @@ class Structure:
 @dataclass(frozen=True)
 class Golden:
     structure: Structure
-    cases: Sequence[Case]
+    cases: Sequence[StoredRun]
     feeds: str = ""
     """The configured sizes and a digest of the samples, to tell when those have changed."""
 
@@ -102,7 +102,7 @@ def read(path: Path) -> Golden:
         for case in document["cases"]:
             inputs = {name: _decode(description, data) for name, description in case["inputs"].items()}
             outputs = {name: _decode(description, data) for name, description in case["outputs"].items()}
-            cases.append(Case(inputs, outputs))
+            cases.append(StoredRun(inputs, outputs))
         structure = {field.name: document[field.name] for field in fields(Structure)}
         return Golden(validated(Structure, structure), cases, validated(str, document["feeds"], "feeds"))
 

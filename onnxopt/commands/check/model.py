@@ -23,23 +23,24 @@ from onnxopt.arguments import unknown_name
 from onnxopt.commands.check import golden as goldens
 from onnxopt.commands.check import structure
 from onnxopt.commands.check.config import Entry, locate
-from onnxopt.commands.check.golden import Case, Golden, Structure
+from onnxopt.commands.check.golden import Golden, StoredRun, Structure
 from onnxopt.commands.check.results import Failure, ModelCheck, Timing
 from onnxopt.commands.check.structure import UPDATE
-from onnxopt.data import sizes_of
+from onnxopt.data import Feed
 from onnxopt.data.generator import InputGenerator
-from onnxopt.data.interface import precision_of
+from onnxopt.data.specs import sizes_of
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 from onnxopt.optimizer.branches import has_branches, with_every_branch
 from onnxopt.optimizer.results import OptimizeResult
 from onnxopt.optimizer.run import run
 from onnxopt.options import FLAGS, Options
+from onnxopt.precision.arithmetic import precision_of
 from onnxopt.runtime import timing
 from onnxopt.runtime.comparison import Difference, Tolerance, coarsest, compare_outputs, is_blank, worst
 from onnxopt.runtime.isolation import Progress, notify
 from onnxopt.runtime.ort import OrtRunner
 from onnxopt.runtime.recording import Coverage, replay
-from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.runner import RunError
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
 from onnxopt.session.interface import Changes
@@ -151,7 +152,7 @@ class _Job:
         previous = None
         with contextlib.suppress(InputError):
             previous = goldens.read(self.entry.golden)
-        cases: Sequence[Case] = [Case(case.feed, case.outputs) for case in reference.cases]
+        cases: Sequence[StoredRun] = [StoredRun(case.feed, case.outputs) for case in reference.cases]
         if previous and len(previous.cases) >= len(cases) and self._still_holds(previous):
             cases = previous.cases
         self._check_outputs(cases)
@@ -191,7 +192,7 @@ class _Job:
         self.result.notes += structure.remarks(then, self.now)
         self._check_budgets(feed)
 
-    def _refuse_blank_outputs(self, cases: Sequence[Case]) -> None:
+    def _refuse_blank_outputs(self, cases: Sequence[StoredRun]) -> None:
         """Refuse a golden that a model which only gives zeros would pass. A tolerance of its own excuses an output.
 
         Real inputs may leave some outputs blank, and an integer such as a label may be 0 on any.
@@ -235,7 +236,7 @@ class _Job:
         self.result.kernels = Counter(layer.kind for layer in build.layers)
         return " ".join(f"{b.problem} ({b.op} {b.node!r})." for b in build.blockers[:_MAX_BLOCKERS]) or build.error
 
-    def _check_outputs(self, cases: Sequence[Case]) -> None:
+    def _check_outputs(self, cases: Sequence[StoredRun]) -> None:
         result = self.result
         for name in self.entry.settings.get("tolerance", ()):
             if name not in cases[0].outputs and name not in self.now.outputs:
@@ -258,7 +259,7 @@ class _Job:
                 cause += f". It is tiny, and compared at its own scale unless you set tolerance.{d.output}.atol"
             result.failures.append(Failure("output", f"The output {d.output!r} has drifted: {d.problem}. {cause}."))
 
-    def _differences(self, model: Path, cases: Sequence[Case]) -> list[Difference]:
+    def _differences(self, model: Path, cases: Sequence[StoredRun]) -> list[Difference]:
         settings = self.entry.settings
         usual = Tolerance(settings.get("rtol"), settings.get("atol"), self.precision)
         own = {name: dataclasses.replace(usual, **bounds) for name, bounds in settings.get("tolerance", {}).items()}
@@ -284,7 +285,7 @@ class _Job:
         result.failures += structure.too_slow(result.timing)
 
 
-def _tiny_outputs(cases: Sequence[Case], tolerance: Tolerance) -> list[str]:
+def _tiny_outputs(cases: Sequence[StoredRun], tolerance: Tolerance) -> list[str]:
     """The outputs that are so small in every case that zeros would pass for them, and yet are not zero."""
     rows = [compare_outputs(case.outputs, case.outputs, tolerance) for case in cases]
     small = [column[0].output for column in zip(*rows, strict=True) if not any(d.conclusive for d in column)]
@@ -292,7 +293,7 @@ def _tiny_outputs(cases: Sequence[Case], tolerance: Tolerance) -> list[str]:
     return [name for name in small if name not in blank]
 
 
-def _blank_outputs(cases: Sequence[Case]) -> list[str]:
+def _blank_outputs(cases: Sequence[StoredRun]) -> list[str]:
     return [name for name in cases[0].outputs if all(is_blank(case.outputs[name]) for case in cases)]
 
 

@@ -14,9 +14,10 @@ from onnx import helper
 
 from onnxopt.commands.compare.divergence import Trace, rounding
 from onnxopt.commands.compare.sketch import best_order, nearest
+from onnxopt.data import Feed
 from onnxopt.errors import InputError
 from onnxopt.graph import Builder, Graph, Model, Node, Value, save
-from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.runner import RunError
 from onnxopt.storage.files import atomic_write
 
 RESULT = "result"

@@ -8,22 +8,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxopt.commands.compare.search import Divergence, Search, Side
-from onnxopt.data import InputSpec
+from onnxopt.data import Feed
 from onnxopt.data.dataset import Dataset
 from onnxopt.data.generator import InputGenerator
-from onnxopt.data.interface import input_specs, precision_of
+from onnxopt.data.interface import input_specs
 from onnxopt.data.meaning import declared_space
+from onnxopt.data.specs import InputSpec
 from onnxopt.errors import InputError
 from onnxopt.graph import Model
 from onnxopt.optimizer.branches import explore, has_branches, with_every_branch, with_samples
 from onnxopt.options import InputOptions, Inputs
+from onnxopt.precision.arithmetic import precision_of
 from onnxopt.runtime import quality
 from onnxopt.runtime.comparison import Difference, Tolerance, coarsest
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.quality import Bounds, Quality
 from onnxopt.runtime.recording import Coverage
 from onnxopt.runtime.reference import Differences, Reference, Trial, worst_by_output
-from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.runner import RunError
 from onnxopt.session import Session
 from onnxopt.session.sources import ModelLike, Source, source_of
 

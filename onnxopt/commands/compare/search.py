@@ -14,11 +14,12 @@ from onnxopt.commands.compare import divergence, excerpt
 from onnxopt.commands.compare.divergence import Trace
 from onnxopt.commands.compare.excerpt import Link
 from onnxopt.commands.compare.sketch import sketch
+from onnxopt.data import Feed
 from onnxopt.graph import Model, Value, load, save
 from onnxopt.runtime.comparison import Difference, Tolerance, compare
 from onnxopt.runtime.isolation import Child, Progress, notify
 from onnxopt.runtime.ort import OrtRunner
-from onnxopt.runtime.runner import Feed, Outputs, RunError
+from onnxopt.runtime.runner import Outputs, RunError
 
 
 @dataclass(frozen=True)

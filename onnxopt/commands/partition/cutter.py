@@ -9,10 +9,10 @@ from pathlib import Path
 
 from onnxopt.commands.partition import bounds, pieces
 from onnxopt.commands.partition.plan import Part, plan
+from onnxopt.data import Feed
 from onnxopt.errors import OnnxoptError
 from onnxopt.graph import Model, label, outermost
 from onnxopt.runtime.chain import Link
-from onnxopt.runtime.runner import Feed
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.session import Session
 from onnxopt.symbolic import Dim

@@ -26,10 +26,10 @@ def switched(model: Model, groups: Sequence[Mapping[Site, Form]]) -> Iterator[No
     with tentatively(model):
         for site, form in forms.items():
             writer.root = site.heads[0]
-            narrow, wide = (Writer(Graph(main.journal), model.opset, forms, is_alone=True) for _ in range(2))
+            quantized, exact = (Writer(Graph(main.journal), model.opset, forms, is_alone=True) for _ in range(2))
             branches = {
-                "then_branch": _returning(narrow.graph, form.write(narrow), site),
-                "else_branch": _returning(wide.graph, _copied(wide, site), site),
+                "then_branch": _returning(quantized.graph, form.write(quantized), site),
+                "else_branch": _returning(exact.graph, _copied(exact, site), site),
             }
             is_chosen = writer.op("Equal", switch, writer.ints(positions[site]))
             choice = writer.node("If", [is_chosen], len(site.results), branches)

@@ -20,10 +20,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from onnxopt.data import Feed
 from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.gpu.values import StreamBuffers
 from onnxopt.runtime.ort import OrtRunner
-from onnxopt.runtime.runner import Feed, LayerTime, Outputs, Runner, RunTime, of_pieces
+from onnxopt.runtime.runner import LayerTime, Outputs, Runner, RunTime, of_pieces
 
 
 class Stage(abc.ABC):

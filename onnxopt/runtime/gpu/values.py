@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxopt.data import Feed
 from onnxopt.runtime.gpu.driver import call
 from onnxopt.runtime.gpu.stream import Memory, Stream
-from onnxopt.runtime.runner import Feed, RunError
+from onnxopt.runtime.runner import RunError
 
 
 def is_numeric(value: object) -> bool:

@@ -16,7 +16,7 @@ NEAR_TIE = math.log(3 / 2)
 """Between logits. Either of two such choices is a right answer."""
 _LEAST_PROBABILITY = 1e-30
 _CLEAR_LEAD, _CLEAR_TAG = 1.0, 2.0
-"""Logits are stretched until the first choice leads by this much, and a tag that is on has this value, in the mean.
+"""Logits are scaleed until the first choice leads by this much, and a tag that is on has this value, in the mean.
 
 Otherwise everything would be a near tie in an output whose logits lie close together.
 """
@@ -28,19 +28,20 @@ class Logits:
     """How to get logits from an output."""
 
     are_probabilities: bool
-    stretch: float = 1.0
+    scale: float = 1.0
+    """Above 1 where the logits lie so close together that any change of them would look small."""
 
     def of_choice(self, rows: Array) -> Array:
         """The first choice has 0."""
         logits = np.log(rows.clip(_LEAST_PROBABILITY)) if self.are_probabilities else rows
         if not np.isfinite(logits.sum()):
             logits = np.nan_to_num(logits)
-        return np.asarray((logits - logits.max(1, keepdims=True)) * self.stretch)
+        return np.asarray((logits - logits.max(1, keepdims=True)) * self.scale)
 
     def of_tags(self, rows: Array) -> Array:
         if self.are_probabilities:
             rows = np.log(rows.clip(_LEAST_PROBABILITY)) - np.log((1 - rows).clip(_LEAST_PROBABILITY))
-        return np.asarray((rows if np.isfinite(rows.sum()) else np.nan_to_num(rows)) * self.stretch)
+        return np.asarray((rows if np.isfinite(rows.sum()) else np.nan_to_num(rows)) * self.scale)
 
 
 class ChoiceSurvey:
@@ -56,7 +57,7 @@ class ChoiceSurvey:
             self._leads.append(float(np.minimum(-second, _LARGEST_LEAD).mean()))
 
     def result(self) -> Logits:
-        return replace(self._plain, stretch=_stretch(self._leads, _CLEAR_LEAD))
+        return replace(self._plain, scale=_scale_up(self._leads, _CLEAR_LEAD))
 
 
 class TagSurvey:
@@ -74,10 +75,11 @@ class TagSurvey:
                 means.append(float(distances.mean()))
 
     def result(self) -> Logits:
-        return replace(self._plain, stretch=max(_stretch(self._on, _CLEAR_TAG), _stretch(self._off, _CLEAR_TAG)))
+        return replace(self._plain, scale=max(_scale_up(self._on, _CLEAR_TAG), _scale_up(self._off, _CLEAR_TAG)))
 
 
-def _stretch(found: list[float], wanted: float) -> float:
+def _scale_up(found: list[float], wanted: float) -> float:
+    """The factor, at least 1, that brings the mean of the found gaps up to the wanted one."""
     mean = float(np.mean(found)) if found else 0.0
     return max(wanted / mean, 1.0) if mean > 0 else 1.0
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxopt.data import Feed
 from onnxopt.runtime.comparison import compare
 from onnxopt.runtime.quality.bounds import MEASURES, Part, Quality
 from onnxopt.runtime.quality.classes import ChoiceErrors, LabelErrors, TagErrors
@@ -16,7 +17,7 @@ from onnxopt.runtime.quality.metrics import Metric, Reading
 from onnxopt.runtime.quality.order import OrderErrors
 from onnxopt.runtime.quality.rows import Array, Rows, as_tensor, row_groups, table
 from onnxopt.runtime.quality.values import ValueErrors
-from onnxopt.runtime.runner import Feed, Outputs
+from onnxopt.runtime.runner import Outputs
 
 _TIE = 1e-2  # of a ranking's scale
 

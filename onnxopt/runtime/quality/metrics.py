@@ -26,7 +26,7 @@ class Reading:
 
 @dataclass(frozen=True)
 class Metric:
-    """Where an output's channel axis is in doubt it has several readings, and all must hold. Labels have none."""
+    """Where an output's channel axis is ambiguous, it has several readings, and all must hold. Labels have none."""
 
     kind: str
     readings: Sequence[Reading] = ()
@@ -38,7 +38,7 @@ class Metric:
         readings = list(self.readings)
         for at, reading in enumerate(readings):
             if choice := reading.choice:
-                readings[at] = replace(reading, choice=replace(choice, stretch=choice.stretch / temperature))
+                readings[at] = replace(reading, choice=replace(choice, scale=choice.scale / temperature))
         return replace(self, readings=readings)
 
     def takes(self, measure: str) -> bool:

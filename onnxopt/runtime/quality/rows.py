@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from onnxopt.runtime.runner import Feed
+from onnxopt.data import Feed
 
 Array: TypeAlias = NDArray[Any]
 _WORST_ELEMENTS = 64  # the worst of fewer numbers is only the tail of the noise

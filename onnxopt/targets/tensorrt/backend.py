@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-from onnxopt.data import shapes_of
+from onnxopt.data.specs import shapes_of
 from onnxopt.errors import BackendUnavailableError
 from onnxopt.runtime import chain
 from onnxopt.runtime.backend import Backend, EngineVerifier, Prepared, Workload

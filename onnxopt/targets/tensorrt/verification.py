@@ -12,14 +12,15 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxopt.data import shapes_of
+from onnxopt.data import Feed
 from onnxopt.data.ranges import Ranges
+from onnxopt.data.specs import shapes_of
 from onnxopt.errors import BackendUnavailableError, InputError
 from onnxopt.runtime.backend import EngineCheck, MismatchError, Workload
 from onnxopt.runtime.comparison import Tolerance, coarsest, compare_outputs, widened
 from onnxopt.runtime.isolation import HANG_SECONDS, Child
 from onnxopt.runtime.reference import Reference
-from onnxopt.runtime.runner import Feed, Outputs, RunError
+from onnxopt.runtime.runner import Outputs, RunError
 from onnxopt.runtime.settings import EngineOptions, Settings
 from onnxopt.targets.tensorrt.runtime.builder import Shapes
 from onnxopt.targets.tensorrt.runtime.edition import Edition

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from onnxopt.commands.check import golden as goldens
-from onnxopt.commands.check.golden import Case, Golden, Structure
+from onnxopt.commands.check.golden import Golden, StoredRun, Structure
 from onnxopt.errors import InputError
 
 STRUCTURE = Structure({"x": "float[N,2]"}, {"y": "float[N,2]"}, {"Relu": 1}, {"nodes": 1}, "TensorRT-RTX 1.7", True)
@@ -26,7 +26,7 @@ VALUES = {
     "maps": [{3: 0.25, 1: 0.75}],
     "optional": None,
 }
-GOLDEN = Golden(STRUCTURE, [Case(VALUES, {"y": np.ones(3, np.float32)})], "dim N=3")
+GOLDEN = Golden(STRUCTURE, [StoredRun(VALUES, {"y": np.ones(3, np.float32)})], "dim N=3")
 
 
 def identical(a, b):
@@ -80,7 +80,7 @@ def test_a_changed_figure_is_one_line_of_the_diff(path):
 
 def test_new_data_replaces_the_old_and_spares_neighbours(path):
     goldens.write(GOLDEN, path.with_name("net.json"))
-    goldens.write(replace(GOLDEN, cases=[Case({}, {"y": np.zeros(1)})]), path)
+    goldens.write(replace(GOLDEN, cases=[StoredRun({}, {"y": np.zeros(1)})]), path)
     assert len(files(path.parent)) == 4
     assert same_cases(goldens.read(path.with_name("net.json")), GOLDEN)
 
@@ -96,7 +96,7 @@ def test_an_interrupted_write_leaves_the_previous_golden_whole(path, monkeypatch
 
     monkeypatch.setattr(Path, "replace", replace_or_stop)
     with pytest.raises(KeyboardInterrupt):
-        goldens.write(replace(GOLDEN, cases=[Case({}, {"y": np.zeros(1)})]), path)
+        goldens.write(replace(GOLDEN, cases=[StoredRun({}, {"y": np.zeros(1)})]), path)
     assert same_cases(goldens.read(path), GOLDEN)
 
 

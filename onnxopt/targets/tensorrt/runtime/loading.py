@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from onnxopt.data import InputSpec
+from onnxopt.data.specs import InputSpec
 from onnxopt.errors import InputError
 from onnxopt.runtime.gpu import driver
 from onnxopt.runtime.runner import RunError

@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from onnxopt.data import sizes_in
+from onnxopt.data import Feed
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.ranges import Ranges
+from onnxopt.data.specs import sizes_in
 from onnxopt.errors import InputError
 from onnxopt.runtime.backend import Workload
-from onnxopt.runtime.runner import Feed
 from onnxopt.sizing.constraints import names_in, size_of
 from onnxopt.symbolic import Expr
 from onnxopt.targets.tensorrt.runtime.options import Profile, Span

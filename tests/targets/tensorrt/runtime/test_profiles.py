@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from onnxopt.data import InputSpec
 from onnxopt.data.generator import InputGenerator
 from onnxopt.data.meaning import declared_space
 from onnxopt.data.ranges import read_ranges
+from onnxopt.data.specs import InputSpec
 from onnxopt.errors import InputError
 from onnxopt.targets.tensorrt.runtime.profiles import covering, widened
 
