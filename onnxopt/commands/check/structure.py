@@ -8,11 +8,11 @@ from typing import Any
 
 from onnxopt.commands.check.golden import Structure
 from onnxopt.commands.check.results import Failure, Figure, Timing
-from onnxopt.runtime.timing import LEAST_EFFECT
 
 UPDATE = "'onnxopt check --update'"
 _MAX_OPERATORS = 8
 _QUANTIZED_SLACK = 0.05  # rounding on another processor may change how a layer is quantized
+_LATENCY_SLACK = 0.01
 _ENGINE_FIGURES = ("kernels", "fused-attention")
 _FIGURES = ("nodes", "shuffles", "shuffled-bytes", "weight-bytes", *_ENGINE_FIGURES)
 
@@ -81,7 +81,7 @@ def over_budget(now: Structure, budget: Mapping[str, Any]) -> Iterator[Failure]:
 def too_slow(timing: Timing) -> Iterator[Failure]:
     """Only when the whole confidence interval is above the budget, so that a noisy machine cannot fail it."""
     ratio = timing.ratio
-    if ratio.low > timing.budget * (1 + LEAST_EFFECT):
+    if ratio.low > timing.budget * (1 + _LATENCY_SLACK):
         measured = f"{ratio.ratio:.2f} times the original's time (95% interval {ratio.low:.2f} to {ratio.high:.2f})"
         yield Failure("budget", f"It takes {measured}, and its budget is {timing.budget:g}.")
 
