@@ -26,6 +26,7 @@ REACH = 1 << 13
 """The candidates are the sizes below this, and as many around the preferred one."""
 _FAR_REACH = 1 << 20  # for a symbol that none of those suits, such as the samples of a fixed length of sound
 _MOST_DEAD_ENDS = 500
+_MOST_FAR_DEAD_ENDS = 16  # after so many, the search stays within REACH, since each far one takes milliseconds
 Candidates: TypeAlias = NDArray[np.float64]
 
 
@@ -42,11 +43,16 @@ class Solver:
 
     def solve(self, fixed: Sizes, preferred: Sizes, unlike: Mapping[str, int] = {}) -> dict[str, int] | None:
         """A size for each symbol of `preferred`, the earlier ones chosen first. One of `unlike` is the last resort."""
-        sizes, dead_ends = dict(fixed), 0
+        sizes = dict(fixed)
+        dead_ends = far_dead_ends = 0
         choices: list[tuple[str, Iterator[float]]] = []
         while open_ := [name for name in preferred if name not in sizes]:
             name = self._next(open_, sizes)
-            choices.append((name, iter(self._candidates(name, sizes, preferred[name], unlike.get(name)))))
+            may_go_far = far_dead_ends < _MOST_FAR_DEAD_ENDS
+            candidates = self._candidates(name, sizes, preferred[name], unlike.get(name), may_go_far)
+            if not candidates.size:
+                far_dead_ends += 1
+            choices.append((name, iter(candidates)))
             while (size := next(choices[-1][1], None)) is None:
                 sizes.pop(choices.pop()[0], None)
                 dead_ends += 1
@@ -74,13 +80,13 @@ class Solver:
         dim = self._definitions.get(name)
         return None if dim is None or not names_in(dim) <= sizes.keys() else float(value_of(dim, sizes))
 
-    def _candidates(self, name: str, sizes: Sizes, preferred: int, unlike: int | None) -> Candidates:
+    def _candidates(self, name: str, sizes: Sizes, preferred: int, unlike: int | None, may_go_far: bool) -> Candidates:
         ready = self._ready(name, sizes)
         lowest = 0 if preferred == 0 or name in self._may_be_empty else 1
         near = np.arange(max(preferred - REACH // 2, REACH), preferred + REACH // 2)
         pool = np.concatenate([np.arange(REACH), near, [self._definition(name, sizes) or 0]])
         found = _filtered(pool[pool >= lowest], name, sizes, ready)
-        if not found.size:
+        if not found.size and may_go_far:
             found = _filtered(np.arange(REACH, _FAR_REACH, dtype=np.float64), name, sizes, ready)
         is_last_resort = (found == unlike) | ((found == 0) & (preferred != 0))
         return found[np.lexsort((-found, abs(found - preferred), is_last_resort))]

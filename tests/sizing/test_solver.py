@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 
 from onnxopt.sizing import Constraint, Relation, Role, SizeSpace, Strength, size_of
@@ -52,6 +53,20 @@ def test_a_weaker_constraint_gives_way():
 def test_a_size_far_from_the_preferred_one_is_found():
     space = SizeSpace({"a": Role.LENGTH}, [Constraint(Relation.EQUAL, floor_divide(A, 160), 3000)])
     assert space.typical() == {"a": 480_000}
+
+
+def test_a_search_with_no_solution_seldom_looks_far():
+    far_searches = []
+
+    class Counted(Constraint):
+        def holds(self, sizes):
+            result = super().holds(sizes)
+            if np.size(result) > 100_000:
+                far_searches.append(sizes)
+            return result
+
+    SizeSpace(LENGTHS, [Counted(Relation.EQUAL, 2 * A, 2 * B + 1)]).near({})
+    assert 0 < len(far_searches) < 50
 
 
 def test_sizes_shrink_until_the_largest_tensor_fits():
