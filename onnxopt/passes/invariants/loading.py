@@ -2,31 +2,34 @@
 
 The CPU provider computes an fp16 MatMul in fp32, behind Casts. To fuse a Transpose that moves the first axis behind
 the batch axes, it swaps it with the Cast, and only then finds that the fusion needs operands of one rank. With that
-half-edited graph ONNX Runtime 1.32 ends in a segmentation fault.
+half-edited graph ONNX Runtime 1.32 ends in a segmentation fault. The same happens with a Cast of the model's own.
 """
 
 from __future__ import annotations
 
 from onnx import TensorProto
 
-from onnxopt.graph import Graph, Node, Value
+from onnxopt.analysis import walks
+from onnxopt.graph import Graph, Node
 from onnxopt.passes.invariants.change import Change
 from onnxopt.passes.rules import Refusal
 
 
 class LoadingSurvives:
-    """A model that already has the pattern is exempt, since it is meant for another runtime."""
+    """A model that already has a form of the pattern is exempt from that form.
+
+    It is meant for another runtime, or the runtime's casts happen to fall elsewhere.
+    """
 
     def __init__(self, graph: Graph) -> None:
-        self._is_exempt = any(map(_may_crash, graph.walk()))
+        self._forms = [form for form in (_is_before_fp16, _is_before_cast) if not any(map(form, graph.walk()))]
 
     def objection(self, change: Change) -> Refusal | None:
-        if self._is_exempt:
-            return None
-        transposed = [value for value in change.substitutes if _has_rotated_batch(value)]
-        readers = [reader for value in transposed for reader in value.consumers]
-        if any(map(_may_crash, (*change.added, *readers))):
-            return Refusal("ONNX Runtime may crash on this Transpose before an fp16 MatMul")
+        operands = [value for node in change.added if node.op in ("Cast", "MatMul") for value in node.inputs]
+        for value in (*operands, *change.substitutes):
+            transpose = walks.source(value, "Cast").made_by("Transpose")
+            if transpose and any(form(transpose) for form in self._forms):
+                return Refusal("ONNX Runtime may crash on this Transpose before a MatMul with a Cast")
         return None
 
 
@@ -35,16 +38,21 @@ def would_crash_in_fp16(transpose: Node) -> bool:
     return _rotates_batch(transpose) and any(map(_has_unequal_ranks, transpose.output.consumers))
 
 
-def _may_crash(node: Node) -> bool:
-    return _has_unequal_ranks(node) and any(map(_has_rotated_batch, node.inputs))
+def _is_before_fp16(transpose: Node) -> bool:
+    return would_crash_in_fp16(transpose) and transpose.output.dtype == TensorProto.FLOAT16
+
+
+def _is_before_cast(transpose: Node) -> bool:
+    """A Cast to fp16 is safe, since the runtime puts a second one after it."""
+    if not _rotates_batch(transpose):
+        return False
+    casts = [node for node in transpose.output.consumers if node.op == "Cast"]
+    converted = [cast.output for cast in casts if cast.output.dtype != TensorProto.FLOAT16]
+    return any(_has_unequal_ranks(reader) for value in converted for reader in value.consumers)
 
 
 def _has_unequal_ranks(node: Node) -> bool:
     return node.op == "MatMul" and len({len(value.type.shape or ()) for value in node.inputs}) > 1
-
-
-def _has_rotated_batch(value: Value) -> bool:
-    return value.dtype == TensorProto.FLOAT16 and value.producer is not None and _rotates_batch(value.producer)
 
 
 def _rotates_batch(node: Node) -> bool:

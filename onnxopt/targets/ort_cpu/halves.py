@@ -11,6 +11,7 @@ from onnx import TensorProto
 from onnxopt.analysis.numerics import is_sensitive, rounds
 from onnxopt.graph import Node, Value
 from onnxopt.ops import QUANTIZERS, Family, is_pure, operator
+from onnxopt.passes.invariants.loading import would_crash_in_fp16
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 from onnxopt.passes.target_info import Narrowings
 from onnxopt.precision.half.recast import data_slots, gaps_opened
@@ -32,7 +33,7 @@ def in_single_precision(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("it has no plain counterpart in fp32")
     activations = [node.inputs[slot] for slot in slots if not node.inputs[slot].const]
     saves_casts = all(value.producer in narrowings and value.sole_consumer for value in activations)
-    if not activations or not (rounds(node) or saves_casts):
+    if not activations or not (rounds(node) or saves_casts or would_crash_in_fp16(node)):
         return Refusal("it only moves elements, which is quicker in fp16")
     if operator(node).family is Family.REDUCE and node.op != "ReduceMean":
         return Refusal("no fusion takes this reduction, and a long one comes out far apart in the two types")

@@ -27,3 +27,20 @@ def test_a_model_that_has_the_pattern_is_still_rewritten():
         s = Transpose<perm=[0,2,1]>(x) t = Transpose<perm=[1,0,2]>(s) y = MatMul(t, w)
     }""")
     assert ops(optimized(model, passes=("shuffle-chains",)))["Transpose"] == 1
+
+
+def test_no_such_transpose_is_made_before_a_cast():
+    model = parse("""g (int32[4,4,4] x) => (float[4,4,4] y) <float[4,4] w = ?> {
+        s = Transpose<perm=[2,0,1]>(x) t = Transpose<perm=[2,1,0]>(s) c = Cast<to=1>(t) y = MatMul(c, w)
+    }""")
+    assert ops(optimized(model, passes=("shuffle-chains",)))["Transpose"] == 2
+
+
+def test_an_fp16_transpose_is_widened_together_with_its_product():
+    model = parse("""g (float16[2,5,8,6] x) => (float16[5,8,6,3] y, float16[2,5,8,6] a) <float16[2,3] w = ?> {
+        a = Exp(x) t = Transpose<perm=[1,2,3,0]>(a) y = MatMul(t, w)
+    }""")
+    result = optimized(model, target="ort-cpu", processor="avx2")
+    makers = {node.output[0]: node.op_type for node in result.graph.node}
+    assert ops(result)["Cast"]
+    assert "Transpose" not in [makers.get(node.input[0]) for node in result.graph.node if node.op_type == "Cast"]
