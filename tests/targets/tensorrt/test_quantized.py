@@ -130,6 +130,16 @@ def test_a_product_with_no_such_form_builds_in_floats(name, builder):
     assert products_in_int8(legalized(IN_FLOATS[name], builder)) == 0
 
 
+def test_onnx_runtime_does_not_quantize_an_activation_again_that_became_floats():
+    original = parse("""g (uint8[2,8] x) => (float[2,5] y)
+    <float s = {0.125}, uint8 z = {2}, float[8,5] f = ?, float t = {0.0078125}, int8 zero = {0}> {
+        a = DequantizeLinear(x, s, z) q = QuantizeLinear(f, t, zero) w = DequantizeLinear(q, t, zero) y = MatMul(a, w)
+    }""", 10)  # fmt: skip
+    feed = {"x": np.arange(0, 256, 16, dtype=np.uint8).reshape(2, 8)}
+    result = optimized(original, target="tensorrt")
+    np.testing.assert_allclose(session(result, fused=True).run(None, feed), session(original).run(None, feed), 1e-5)
+
+
 def test_a_symmetric_model_only_loses_its_integer_bias():
     check(IN_EIGHT_BITS["symmetric"], "QuantizeLinear DequantizeLinear DequantizeLinear Conv", target="tensorrt")
 

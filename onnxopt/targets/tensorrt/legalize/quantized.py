@@ -172,7 +172,26 @@ def dequantize_in_floats(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("TensorRT casts no quantized tensor, so its quantizer is rewritten first")
     trailing = _trailing(node)
     floats = rw.op("Mul", _centred(rw, x, node.input(2), trailing), _along(rw, _cast(rw, scale, FLOAT), trailing))
-    return _cast(rw, floats, node.output.dtype)
+    floats = _cast(rw, floats, node.output.dtype)
+    return {node.output: floats, **_products_in_floats(rw, node.output, floats)}
+
+
+def _products_in_floats(rw: Rewriter, activation: Value, floats: Value) -> dict[Value, Value]:
+    """The products of an activation with dequantized weights, now with the weights' scale in a Mul.
+
+    ONNX Runtime would fuse a DequantizeLinear with a product of floats, and round those floats to eight bits.
+    """
+    products = {}
+    for product, slot in activation.uses:
+        if product.op not in ("Gemm", "MatMul") or slot != 0 or product.graph is not rw.graph:
+            continue
+        weights = product.inputs[1].made_by("DequantizeLinear")
+        if not weights or not is_native(weights) or weights.attrs.get("block_size") or weights.output.dtype != FLOAT:
+            continue
+        scale = _along(rw, weights.inputs[1], _trailing(weights))
+        scaled = rw.op("Mul", unscaled(rw, weights.inputs[0]), scale)
+        products[product.output] = rw.like(product, floats, scaled).output
+    return products
 
 
 def _only_picks(node: Node) -> bool:
