@@ -108,6 +108,9 @@ class Shapes:
         self.functions = Functions(model)
         self._cache: dict[Hashable, list[Type]] = {}
         self._trail: list[tuple[Value, Type]] | None = None
+        self._declared_names: dict[str, str] = {}
+        self._opaque: list[Node] = []
+        """The nodes whose bodies the proofs of equal sizes did not look into."""
         graph = model.graph
         if graph.inputs and all(value.type != _UNTYPED for value in graph.inputs):
             self._enter(graph, [], False)
@@ -115,17 +118,23 @@ class Shapes:
         own_symbols = axis_symbols or distinct_symbols(graph)
         self._enter(graph, [_input_type(value, own_symbols) for value in graph.inputs], False)
         if not axis_symbols:
-            self._prove_equalities(graph, {own_symbols[label]: name for label, name in dimension_names(graph).items()})
+            self._declared_names = {own_symbols[label]: name for label, name in dimension_names(graph).items()}
+            self._prove_equalities(graph)
 
-    def _prove_equalities(self, graph: Graph, names: Mapping[str, str]) -> None:
-        """Type the model again with what its operators prove of the axes that share a name."""
+    def _prove_equalities(self, graph: Graph) -> bool:
+        """Type the model again with what its operators prove of the axes that share a name. Says whether it did."""
+        names = self._declared_names
+        self._opaque = [node for node in graph.nodes if node.subgraphs or self.functions.can_expand(node)]
+        is_retyped = False
         for _ in range(_PROOF_ROUNDS if len(set(names.values())) < len(names) else 0):
             if not (proven := proven_sizes(graph, names)):
-                return
+                break
             inputs = [_with_sizes(value.type, proven) for value in graph.inputs]
             for value in _defined(graph):
                 value.type = _UNTYPED
             self._enter(graph, inputs, False)
+            is_retyped = True
+        return is_retyped
 
     def update(self, node: Node) -> bool:
         """Infer a node's outputs again, keeping what was known. Says whether any type changed."""
@@ -150,6 +159,7 @@ class Shapes:
         """Discard all types if fresh inference would express some size differently, and still know every rank.
 
         Rewrites record the types that they planned, which a reader of the saved model does not have.
+        That reader may also prove more sizes equal, from a branch or a function that has been inlined.
         Says whether they were discarded, and must be inferred again.
         """
         values = [value for value in _defined(graph) if value not in graph.inputs]
@@ -160,7 +170,10 @@ class Shapes:
             self._enter(graph, [], False)
             inferred = [value.type for value in values]
         loses_rank = any(a.shape is not None and b.shape is None for a, b in zip(planned, inferred, strict=True))
-        if loses_rank or (_same_sizes(planned, inferred) and not _finds_more_equal(planned, inferred)):
+        if loses_rank:
+            return False
+        proves_more = any(not node.alive for node in self._opaque) and self._prove_equalities(graph)
+        if not proves_more and _same_sizes(planned, inferred) and not _finds_more_equal(planned, inferred):
             return False
         for value in values:
             self._set(value, _UNTYPED)

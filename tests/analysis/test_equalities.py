@@ -9,7 +9,7 @@ from onnxopt.analysis.shapes import Shapes
 from onnxopt.graph import from_proto
 from onnxopt.symbolic import evaluate
 from tests.passes.programs import program
-from tests.support import parse, session
+from tests.support import check, parse, session
 
 ROWS_OF_A = "Concat<axis=0>(Shape<end=1>(a), [-1])"
 FUSED = '<ir_version: 10, opset_import: ["" : 18, "com.microsoft" : 1]>'
@@ -81,3 +81,16 @@ def test_the_symbols_hold_in_every_run(text, count):
 def test_a_reshape_can_prove_that_a_broadcast_changes_nothing():
     Shapes(model := from_proto(program(f"a[N,4] b[N,4]: s = Add(a, b); s; MatMul(Reshape(s, {ROWS_OF_A}), W[4,4])")))
     assert model.graph.outputs[0].shape == model.graph.inputs[0].shape
+
+
+def test_an_inlined_branch_proves_sizes_equal_in_the_same_run():
+    text = """g (float[N,4] a, float[N,4] b) => (float[?,?] y, float[?,?] z) <bool yes = {1}> {
+        y = If(yes) <
+            then_branch = t () => (float[?,?] joined) { joined = Concat<axis=1>(a, b) },
+            else_branch = e () => (float[?,?] same) { same = Identity(a) }
+        >
+        size = Shape(b)
+        expanded = Expand(a, size)
+        z = Neg(expanded)
+    }"""
+    check(text, "Concat Neg")
