@@ -51,7 +51,7 @@ class Measurer:
             raise InputError(f"Tuning must run the model, but cannot: {reference}\n{advice}")
         self._reference = reference.for_compilers() if isinstance(reference, Reference) else None
         if self._reference and not job.options.verify:
-            self._reference = self._reference.asked_for()
+            self._reference = self._reference.at_requested_sizes()
         self._backends = self._usable_backends()
         self._prepared: dict[tuple[Path, Backend], Prepared] = {}
         self._inputs: dict[tuple[str, bool], Path] = {}
@@ -85,12 +85,26 @@ class Measurer:
     def can_measure(self) -> bool:
         return bool(self._backends)
 
-    def keep_to(self, samples: int) -> None:
-        """Compare at only the sizes that the user gave, if the result does not build for all so many samples."""
+    def require_at_most(self, samples: int) -> None:
+        """The result builds for only so many of the samples."""
         if self._reference and samples < len(self._reference.cases):
-            self._wait()
-            self._reference = self._reference.asked_for()
-            self._prepared.clear()
+            self.drop_generated_sizes()
+
+    def drop_generated_sizes(self) -> bool:
+        """From now on, build only for the sizes that the user gave. Returns whether that changes anything.
+
+        At first, the range also covers the sizes that verification added, so that one build serves both. A compiler
+        may choose other kernels for that range than for the user's.
+        """
+        if not self._reference or not any(backend.compiler() for backend in self._backends):
+            return False
+        requested = self._reference.at_requested_sizes()
+        if len(requested.cases) == len(self._reference.cases):
+            return False
+        self._wait()
+        self._reference = requested
+        self._prepared.clear()
+        return True
 
     def _edited_input(self) -> Path:
         """A plugin or another opset changes the model even with no pass, and that is then what to beat."""

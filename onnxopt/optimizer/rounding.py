@@ -16,7 +16,7 @@ from onnx import TensorProto
 from onnxopt import graph
 from onnxopt.graph import Array, Model, Node, Tensor, Value
 from onnxopt.runtime.comparison import Difference, Tolerance
-from onnxopt.runtime.reference import Case, Differences, Reference, Trial
+from onnxopt.runtime.reference import Case, Differences, Reference, RunSpec
 from onnxopt.runtime.runner import RunError
 from onnxopt.session import Session
 
@@ -79,7 +79,7 @@ class Rounding:
     @functools.cached_property
     def optimized_original(self) -> Reference | None:
         """The original's answers with the runtime's optimizations on. None if it does not survive them."""
-        session, trial = self._session, Trial(self._session.file, "Running the original", optimize=True)
+        session, trial = self._session, RunSpec(self._session.file, "Running the original", optimize=True)
         with contextlib.suppress(RunError):
             return session.child.call(self._reference.tied().answered_by, trial, session.new_folder())
         return None
@@ -100,7 +100,7 @@ class Rounding:
         if not nudge(model := graph.load(session.file), seed):
             return {}
         with session.saved(model) as file, contextlib.suppress(RunError):
-            trial = Trial(file, "Running the original with nudged weights")
+            trial = RunSpec(file, "Running the original with nudged weights")
             return session.child.call(self._reference.judge, trial, Tolerance(), progress=session.progress).differences
         return {}
 

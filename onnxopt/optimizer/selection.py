@@ -2,8 +2,8 @@
 
 1. It is measured against the input.
 2. Other candidates challenge it while the budget lasts. Each skips or forces one optional pass. `--tune` tries them
-   all. Otherwise they are tried only if the result gains less than the estimate promises without the passes that
-   merely trade one kernel for another.
+   all. Otherwise they are tried only if the measured speedup is below what the other passes should give without the
+   speculative ones, which only trade one kernel for another.
 3. A result that is still worse than the input gives up its passes, the most speculative first, and at last all.
 """
 
@@ -15,10 +15,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from onnxopt.errors import OnnxoptError
 from onnxopt.optimizer.candidates import Candidate, discard, make_candidate, rewrite, unquantized_candidate, with_file
 from onnxopt.optimizer.job import Job
 from onnxopt.optimizer.measuring import Comparison, Measurer
-from onnxopt.optimizer.recovery import PassError
 from onnxopt.optimizer.results import Gain, Tuning, TuningTrial, estimated_gain, estimated_ns
 from onnxopt.options import QUANTIZED
 from onnxopt.passes.rules import Phase
@@ -30,10 +30,17 @@ from onnxopt.runtime.timing import LEAST_EFFECT
 _USUAL_BUDGET_SECONDS = 10.0
 _SPECULATIVE = (Phase.MERGE, Phase.SPECIALIZE)
 """Their gains rest on one kernel's speed against another's, and not on work that is saved."""
-_RETREATS = ((Phase.SPECIALIZE,), (Phase.MERGE,), (Phase.RETYPE,), (Phase.ROLL_UP, Phase.FOLD), (Phase.LAYOUT,))
+_GIVEN_UP_IN_TURN = (
+    (Phase.SPECIALIZE,),
+    (Phase.MERGE,),
+    (Phase.RETYPE,),
+    (Phase.ROLL_UP, Phase.FOLD),
+    (Phase.LAYOUT,),
+)
 _QUICKEST_NS = 50_000  # below this, the call itself takes much of the time
 _LARGEST_BYTES = 1 << 30  # of weights, since two models are loaded at once
-_MOST_FROM_POSTPONED = 1.6  # the passes that wait for quantizing give an fp32 model less speed than this
+_CLEARLY_FASTER = 1.6
+"""Some passes are left out before quantizing. They would speed the fp32 model up by less than this."""
 
 Variation = tuple[str, Literal["skip", "force"]]
 
@@ -45,12 +52,12 @@ class Selected(NamedTuple):
 
 
 def select(job: Job, first: Candidate, measurer: Measurer) -> Selected:
-    """The best candidate that is found within the budget, or before Ctrl-C."""
+    """The best candidate that is found within the budget. With --tune, Ctrl-C ends the search early."""
     started = time.monotonic()
     if obstacle := _obstacle(job, first, measurer):
         return Selected(first, estimated_gain(first.model, first.outcome, first.plan, obstacle))
     if check := first.verification.tensorrt:
-        measurer.keep_to(check.feeds)
+        measurer.require_at_most(check.feeds)
     try:
         first = with_file(job, first)
         if first.unquantized:
@@ -69,7 +76,8 @@ def select(job: Job, first: Candidate, measurer: Measurer) -> Selected:
     gain = replace(comparison.gain, withheld=tuple(name for name in best.plan.skip if name not in first.plan.skip))
     if job.options.tune:
         return Selected(best, gain, Tuning(untuned.change, tuple(trials), stopped, reverted=is_worse))
-    if gain.speedup is not None and comparison.change.verdict == "same" and gain.speedup > 1 - 2 * LEAST_EFFECT:
+    is_as_fast = comparison.change.verdict == "same" and (gain.speedup or 0) > 1 - 2 * LEAST_EFFECT
+    if is_as_fast:  # the report then says where the time goes
         gain = replace(gain, time_shares=measurer.time_shares(_file(best)))
     return Selected(best, gain)
 
@@ -89,17 +97,23 @@ def _obstacle(job: Job, candidate: Candidate, measurer: Measurer) -> str:
         ns = estimated_ns(candidate.model, candidate.outcome)
         return "the model is too quick to time" if ns is not None and ns < _QUICKEST_NS else ""
     if candidate.plan.precision in QUANTIZED:
-        return "its kernels say nothing of the speed of fewer bits"
+        return "the number of kernels does not tell a quantized model's speed"
     if not candidate.outcome.rewrites:
         return "nothing was rewritten"
     return "" if measurer.input_builds else "the input does not build"
 
 
 def _against_input(job: Job, candidate: Candidate, measurer: Measurer) -> Comparison:
-    """The gain is over the first form of the input. The verdict is "worse" only if it loses to each."""
+    """Compare with the input. The verdict is "worse" only if the passes are to blame.
+
+    For a 16-bit result, the input converted to 16 bits must win too. A quantized engine's kernels never count.
+    """
     job.session.say("Measuring the result against the input")
     baselines = measurer.inputs_like(job.request.at(candidate.plan.precision))
-    comparison = measurer.compare(next(baselines), _file(candidate))
+    baseline = next(baselines)
+    comparison = measurer.compare(baseline, _file(candidate))
+    if comparison.change.verdict == "worse" and measurer.drop_generated_sizes():
+        comparison = measurer.compare(baseline, _file(candidate))
     has_other_kernels = candidate.plan.precision in QUANTIZED and candidate.plan.destination.compiles
     if comparison.change.verdict == "worse" and (
         has_other_kernels
@@ -110,11 +124,15 @@ def _against_input(job: Job, candidate: Candidate, measurer: Measurer) -> Compar
 
 
 def _unless_fp32_is_as_fast(job: Job, quantized: Candidate, measurer: Measurer) -> Candidate:
-    """No error is worth a gain that cannot be measured. The best fp32 model is made only if it could be as fast."""
+    """Keep the quantized model only if it is measurably faster than fp32.
+
+    It is first timed against the model as it was just before quantizing. Only if that is close is the best fp32 model
+    made, with all of its passes.
+    """
     assert quantized.unquantized and quantized.quantization
     job.session.say("Timing the result against fp32")
     change, exact = measurer.compare(quantized.unquantized, _file(quantized)).change, None
-    if (change.speedup or 0) < _MOST_FROM_POSTPONED:
+    if (change.speedup or 0) < _CLEARLY_FASTER:
         exact = with_file(job, unquantized_candidate(job, quantized))
         change = measurer.compare(_file(exact), _file(quantized)).change
     result = replace(quantized.quantization, speedup=change.speedup)
@@ -132,12 +150,13 @@ def _variations(job: Job, candidate: Candidate, measured: Comparison) -> list[Va
     ns, speedup = estimated_ns(candidate.model, candidate.outcome), measured.change.speedup
     if ns is None or speedup is None or plan.precision != "fp32":
         return []
-    stakes = {name: gain.cpu_ns for name, gain in gains.items() if PASSES[name].phase in _SPECULATIVE}
-    before = ns + sum(gain.cpu_ns for gain in gains.values())
-    if speedup >= before / (ns + sum(stakes.values())) * (1 - LEAST_EFFECT):
+    saved_ns = {name: gain.cpu_ns for name, gain in gains.items() if PASSES[name].phase in _SPECULATIVE}
+    input_ns = ns + sum(gain.cpu_ns for gain in gains.values())
+    speedup_without_them = input_ns / (ns + sum(saved_ns.values()))
+    if speedup >= speedup_without_them * (1 - LEAST_EFFECT):
         return []
-    suspects = [name for name in stakes if PASSES[name].optional and stakes[name] > LEAST_EFFECT * ns]
-    return [(name, "skip") for name in sorted(suspects, key=stakes.__getitem__, reverse=True)]
+    suspects = [name for name in saved_ns if PASSES[name].optional and saved_ns[name] > LEAST_EFFECT * ns]
+    return [(name, "skip") for name in sorted(suspects, key=saved_ns.__getitem__, reverse=True)]
 
 
 def _challenge(
@@ -145,20 +164,28 @@ def _challenge(
 ) -> tuple[Candidate, list[TuningTrial], Literal["budget", "interrupt"] | None]:
     """No trial starts that would end after the budget. A variation that gives a known model costs no measuring."""
     trials: list[TuningTrial] = []
-    seen, last_trial = {best.structure}, time.monotonic() - started
+    seen, trial_seconds = {best.structure}, time.monotonic() - started
     try:
         for index, (name, choice) in enumerate(variations):
             if choice == "skip" and not best.outcome.rewrites[name]:
                 continue
-            if (start := time.monotonic()) + last_trial > started + budget:
+            if (start := time.monotonic()) + trial_seconds > started + budget:
                 return best, trials, "budget"
             job.session.say(f"Trying {index + 1} of {len(variations)}: {choice} {name}")
-            if challenger := _challenger(job, _varied(best.plan, name, choice), seen):
-                trials.append(TuningTrial(name, choice, measurer.compare(_file(best), _file(challenger)).change))
-                if trials[-1].change.verdict == "better":
-                    best, challenger = _succeeding(best, challenger), best
+            try:
+                challenger = _challenger(job, _varied(best.plan, name, choice), seen)
+                if challenger is None:
+                    continue
+                change = measurer.compare(_file(best), _file(challenger)).change
+            except OnnxoptError:  # an alternative that cannot be made or run is no reason to lose the result
+                continue
+            trials.append(TuningTrial(name, choice, change))
+            if change.verdict == "better":
+                discard(best)
+                best = _with_history(best, challenger)
+            else:
                 discard(challenger)
-            last_trial = time.monotonic() - start
+            trial_seconds = time.monotonic() - start
     except KeyboardInterrupt:
         if not job.options.tune:
             raise
@@ -168,18 +195,16 @@ def _challenge(
 
 
 def _challenger(job: Job, plan: Plan, seen: set[str]) -> Candidate | None:
-    try:
-        rewritten = rewrite(job, plan)
-    except PassError:
-        return None
+    """None if the plan gives a model that has been seen."""
+    rewritten = rewrite(job, plan)
     if rewritten.structure in seen:
         return None
     seen.add(rewritten.structure)
     return with_file(job, make_candidate(job, plan, rewritten))
 
 
-def _succeeding(old: Candidate, new: Candidate) -> Candidate:
-    """The new candidate, with what was learnt while the old one was made."""
+def _with_history(old: Candidate, new: Candidate) -> Candidate:
+    """The new candidate, with the whole passes that were found faulty before, and the report of any quantizing."""
     skipped = [each for each in old.dropped if each.rule is None and each not in new.dropped]
     return replace(new, dropped=(*skipped, *new.dropped), quantization=new.quantization or old.quantization)
 
@@ -191,12 +216,12 @@ def _varied(plan: Plan, name: str, choice: str) -> Plan:
 
 
 def _retreat(job: Job, best: Candidate, comparison: Comparison, measurer: Measurer) -> tuple[Candidate, Comparison]:
-    """The passes that keep the runtime right are never given up."""
+    """Turn off groups of passes until the result is no worse. Those that work around a runtime's bugs stay on."""
     for group in _groups_to_give_up(best.plan):
         while fired := [name for name in group if best.outcome.rewrites[name] and name not in best.plan.skip]:
             discard(best)
             plan = replace(best.plan, skip=(*best.plan.skip, *fired))
-            best = _succeeding(best, with_file(job, make_candidate(job, plan)))
+            best = _with_history(best, with_file(job, make_candidate(job, plan)))
             comparison = _against_input(job, best, measurer)
             if comparison.change.verdict != "worse":
                 return best, comparison
@@ -205,6 +230,6 @@ def _retreat(job: Job, best: Candidate, comparison: Comparison, measurer: Measur
 
 def _groups_to_give_up(plan: Plan) -> Iterator[list[str]]:
     names = [name for name in PASSES if name not in plan.destination.corrective_passes]
-    for phases in _RETREATS:
+    for phases in _GIVEN_UP_IN_TURN:
         yield [name for name in names if PASSES[name].optional and PASSES[name].phase in phases]
     yield names

@@ -22,7 +22,7 @@ from onnxopt.precision.arithmetic import precision_of
 from onnxopt.runtime.backend import EngineCheck, MismatchError
 from onnxopt.runtime.comparison import Difference, Tolerance
 from onnxopt.runtime.recording import Coverage, replay
-from onnxopt.runtime.reference import Differences, Reference, Trial, worst_by_output
+from onnxopt.runtime.reference import Differences, Reference, RunSpec, worst_by_output
 from onnxopt.runtime.runner import RunError
 from onnxopt.session import Session
 
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 _LEAST_SAMPLES = 4
 _CHAOTIC = "the last bits of the weights change it as much"
-_FAINT = "empty, NaN or all but zero"
+_BLANK = "empty, NaN or all but zero"
 
 
 @dataclass(frozen=True)
@@ -94,14 +94,14 @@ class Verifier:
         fused, also_chaotic = self._compare(model, reference.tied(), optimize=True)
         chaotic = list(dict.fromkeys(chaotic + also_chaotic))
         outputs = worst_by_output(plain, fused)
-        faint = [difference.output for difference in outputs if not difference.conclusive]
-        empty = sorted(empty_outputs(graph.load(self._session.file)).intersection(faint)) if faint else []
+        blank = [difference.output for difference in outputs if not difference.conclusive]
+        empty = sorted(empty_outputs(graph.load(self._session.file)).intersection(blank)) if blank else []
         left_out = dict.fromkeys(reference.random, "it is random")
-        left_out |= dict.fromkeys(faint, f"it is {_FAINT}")
+        left_out |= dict.fromkeys(blank, f"it is {_BLANK}")
         left_out |= dict.fromkeys(chaotic, _CHAOTIC)
         left_out |= dict.fromkeys(empty, "it is an empty placeholder")
         return Verification(
-            reason=_why_not_verified(reference, chaotic, faint, empty),
+            reason=_why_not_verified(reference, chaotic, blank, empty),
             sizes=tuple(case.sizes for case in reference.cases),
             outputs=tuple(difference for difference in outputs if difference.output not in chaotic),
             left_out=left_out,
@@ -129,14 +129,14 @@ class Verifier:
         assert isinstance(reference, Reference)
         return Rounding(self._session, reference)
 
-    def _differences(self, reference: Reference, trial: Trial) -> Differences:
+    def _differences(self, reference: Reference, trial: RunSpec) -> Differences:
         session = self._session
         return session.child.call(reference.judge, trial, self.tolerance, progress=session.progress).differences
 
     def _compare(self, model: Path, reference: Reference, optimize: bool) -> tuple[Differences, list[str]]:
         """The differences, and the outputs that differ no more than the original's do from rounding alone."""
         setting = f"with the runtime's optimizations {'on' if optimize else 'off'}"
-        trial = Trial(model, f"Verifying, {setting}", optimize)
+        trial = RunSpec(model, f"Verifying, {setting}", optimize)
         try:
             table = self._differences(reference, trial)
         except RunError as error:
@@ -166,15 +166,15 @@ class Verifier:
         return table, chaotic
 
 
-def _why_not_verified(reference: Reference, chaotic: Sequence[str], faint: Sequence[str], empty: Sequence[str]) -> str:
+def _why_not_verified(reference: Reference, chaotic: Sequence[str], blank: Sequence[str], empty: Sequence[str]) -> str:
     """Why agreement does not speak for the whole model, if so."""
     if chaotic:
         return f"the original amplifies rounding, so that {chaotic[0]!r} cannot be compared."
     if reference.random:
         return f"the original differs from itself on the same input, in {reference.random[0]!r}."
-    unexplained = [name for name in faint if name not in empty]
+    unexplained = [name for name in blank if name not in empty]
     if unexplained and all(case.generated for case in reference.cases):
-        return f"the output {unexplained[0]!r} is {_FAINT} on random inputs. Give real ones with --inputs."
-    if faint and len(faint) == len(reference.cases[0].outputs):
-        return f"every output is {_FAINT} on these inputs. Give others."
+        return f"the output {unexplained[0]!r} is {_BLANK} on random inputs. Give real ones with --inputs."
+    if blank and len(blank) == len(reference.cases[0].outputs):
+        return f"every output is {_BLANK} on these inputs. Give others."
     return ""

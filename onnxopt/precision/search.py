@@ -1,10 +1,11 @@
 """One search for every lower precision: the cheapest choice of forms whose error stays inside the bound.
 
-Each site has a ladder of forms, from the fastest at level 0 up to the one that it came with. All start at 0.
+A site is a node or a group of nodes that takes one precision. Its forms are numbered by level, from the fastest at 0
+to the original at the top, such as int8, int8 with a step for each row, and fp32. Each starts at its fastest.
 
 1. While a trial exceeds the bound, sites climb. Errors add up, roughly, so each move is the one that removes the most
-   of the worst output's error for its cost, and the moves go on until the sum should pass. Where errors cannot be told
-   apart, all sites go to the top.
+   of the worst output's error for its cost, and the moves go on until the sum should pass. If the errors of single
+   sites are not available, all sites go to the top.
 2. Moves are then taken back while the trials still pass: halves of them, then quarters, and so on.
 """
 
@@ -21,7 +22,7 @@ from onnxopt.graph import Array
 
 Levels = tuple[int, ...]
 _AIM = 0.92  # of the bound, since the sum is only an estimate
-_PATIENT_ROUNDS = 4  # after which each round aims lower
+_ROUNDS_BEFORE_HALVING_AIM = 4
 
 
 class Move(NamedTuple):
@@ -35,14 +36,17 @@ class Problem(abc.ABC):
 
     @abc.abstractmethod
     def trial(self, levels: Levels) -> Array:
-        """For each output, its error as a share of what it may have."""
+        """For each output, its error divided by the allowed error. At most 1 passes."""
 
     @abc.abstractmethod
     def may_refine(self, errors: Array, trials: int) -> bool:
         """Whether to try taking more moves back, after so many tries and at these errors."""
 
-    def blame(self) -> Sequence[Array] | None:
-        """For each site, the errors that it causes by itself, as [levels, outputs]. None if they do not add up."""
+    def errors_by_site(self) -> Sequence[Array] | None:
+        """For each site, the errors that it causes by itself, as [levels, outputs], or None if they do not add up.
+
+        They are positive below the top level.
+        """
         return None
 
     def cost_of(self, move: Move, levels: Sequence[int]) -> float:
@@ -51,7 +55,7 @@ class Problem(abc.ABC):
 
 
 def fastest(problem: Problem) -> Levels:
-    return _without_losses(problem, (0,) * len(problem.heights))
+    return _without_slowdowns(problem, (0,) * len(problem.heights))
 
 
 def search(problem: Problem) -> Levels:
@@ -60,11 +64,12 @@ def search(problem: Problem) -> Levels:
     moves: list[Move] = []
     levels, rounds = start, 0
     while (errors := problem.trial(levels)).max(initial=0) > 1 and levels != tuple(problem.heights):
-        if (blame := problem.blame()) is None:
+        if (site_errors := problem.errors_by_site()) is None:
             moves = [Move(site, top) for site, top in enumerate(problem.heights)]
         else:
-            aim = _AIM / 2 ** max(rounds - _PATIENT_ROUNDS, 0)
-            moves = [*_climb(problem, levels, errors, blame, aim)][::-1] + moves  # the least needed come first
+            aim = _AIM / 2 ** max(rounds - _ROUNDS_BEFORE_HALVING_AIM, 0)
+            chosen = list(_climb(problem, levels, errors, site_errors, aim))
+            moves = [*reversed(chosen), *moves]  # what was chosen last is taken back first
         levels, rounds = _after(problem, start, moves), rounds + 1
     return _take_back(problem, start, moves, errors) if moves and errors.max(initial=0) <= 1 else levels
 
@@ -73,24 +78,26 @@ def _after(problem: Problem, start: Levels, moves: Sequence[Move]) -> Levels:
     levels = list(start)
     for site, level in moves:
         levels[site] = max(levels[site], level)
-    return _without_losses(problem, levels)
+    return _without_slowdowns(problem, levels)
 
 
-def _without_losses(problem: Problem, given: Sequence[int]) -> Levels:
-    """The same levels, but with each site at the top that costs less there, as it may once its neighbours are."""
+def _without_slowdowns(problem: Problem, given: Sequence[int]) -> Levels:
+    """Restore the original precision wherever that is faster. One change can make it so for its neighbours."""
     levels, tops = list(given), [Move(site, top) for site, top in enumerate(problem.heights)]
     while move := next((m for m in tops if levels[m.site] < m.level and problem.cost_of(m, levels) < 0), None):
         levels[move.site] = move.level
     return tuple(levels)
 
 
-def _climb(problem: Problem, start: Levels, measured: Array, blame: Sequence[Array], aim: float) -> Iterator[Move]:
+def _climb(
+    problem: Problem, start: Levels, measured: Array, site_errors: Sequence[Array], aim: float
+) -> Iterator[Move]:
     levels = list(start)
-    predicted = np.sum([errors[level] for errors, level in zip(blame, levels, strict=True)], 0)
+    predicted = np.sum([errors[level] for errors, level in zip(site_errors, levels, strict=True)], 0)
     correction = measured / predicted
 
     def worth(move: Move, output: int) -> float:
-        errors = blame[move.site][:, output]
+        errors = site_errors[move.site][:, output]
         return float(errors[levels[move.site]] - errors[move.level]) / max(problem.cost_of(move, levels), 1e-12)
 
     while (expected := predicted * correction).max() > aim and levels != list(problem.heights):
@@ -99,19 +106,19 @@ def _climb(problem: Problem, start: Levels, measured: Array, blame: Sequence[Arr
             Move(site, up) for site, top in enumerate(problem.heights) for up in range(levels[site] + 1, top + 1)
         ]
         yield (best := max(possible, key=lambda move: worth(move, worst)))
-        predicted = predicted + blame[best.site][best.level] - blame[best.site][levels[best.site]]
+        predicted = predicted + site_errors[best.site][best.level] - site_errors[best.site][levels[best.site]]
         levels[best.site] = best.level
 
 
 def _take_back(problem: Problem, start: Levels, moves: list[Move], errors: Array) -> Levels:
-    runs, trials = deque([moves[: len(moves) // 2], moves[len(moves) // 2 :]]), 0
-    while runs and problem.may_refine(errors, trials):
-        run = runs.popleft()
-        dropped = set(run)
+    batches, trials = deque([moves[: len(moves) // 2], moves[len(moves) // 2 :]]), 0
+    while batches and problem.may_refine(errors, trials):
+        batch = batches.popleft()
+        dropped = set(batch)
         fewer = [move for move in moves if move not in dropped]
         if (found := problem.trial(_after(problem, start, fewer))).max(initial=0) <= 1:
             moves, errors = fewer, found
-        elif len(run) > 1:
-            runs += [run[: len(run) // 2], run[len(run) // 2 :]]
+        elif len(batch) > 1:
+            batches += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
         trials += 1
     return _after(problem, start, moves)

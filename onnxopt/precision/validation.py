@@ -11,7 +11,7 @@ from onnxopt.graph import Model
 from onnxopt.precision.request import Request
 from onnxopt.runtime.quality import Metric, Quality, resolve_kinds, with_measures
 from onnxopt.runtime.recording import Coverage
-from onnxopt.runtime.reference import Reference, Trial
+from onnxopt.runtime.reference import Reference, RunSpec
 from onnxopt.session import Session, Workspace
 
 NEEDED = "the error would be too large otherwise"
@@ -71,6 +71,6 @@ class ValidationSet:
         cases = [case for case in self.reference.cases if case.sample.path in paths]
         return replace(self, reference=replace(self.reference, cases=cases))
 
-    def measure(self, trial: Trial, workspace: Workspace) -> list[Quality]:
+    def measure(self, trial: RunSpec, workspace: Workspace) -> list[Quality]:
         arguments = trial, None, self.metrics, self.margin
         return workspace.child.call(self.reference.judge, *arguments, progress=workspace.progress).qualities

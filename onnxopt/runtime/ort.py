@@ -69,7 +69,7 @@ class OrtRunner(Runner):
     """A session. `optimize` switches the runtime's own rewrites, and 0 `threads` leaves their number to it.
 
     With `cuda`, the options of the CUDA provider, it runs on a GPU. A run that needs more bytes than `memory` fails.
-    With `literal_pairs`, quantizers and dequantizers are plain operators: none is fused, and those of weights run once.
+    With `unfused_qdq`, quantizers and dequantizers are plain operators: none is fused, and those of weights run once.
     """
 
     def __init__(
@@ -82,7 +82,7 @@ class OrtRunner(Runner):
         custom_op_libs: Sequence[str | os.PathLike[str]] = (),
         profile_to: Path | None = None,
         memory: int | None = None,
-        literal_pairs: bool = False,
+        unfused_qdq: bool = False,
     ) -> None:
         node_by_node = cuda and {**cuda, "enable_cuda_graph": "0"}
         self._twin = functools.partial(
@@ -97,7 +97,7 @@ class OrtRunner(Runner):
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         if not optimize and not _may_round_when_prepacked(model):
             options.add_session_config_entry("session.disable_prepacking", "1")  # which spares a copy of the weights
-        if literal_pairs:
+        if unfused_qdq:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
         if memory:
             _cap_memory(options, memory)

@@ -24,7 +24,7 @@ from onnxopt.errors import InputError
 from onnxopt.runtime.comparison import Tolerance, compare_outputs
 from onnxopt.runtime.isolation import notify
 from onnxopt.runtime.ort import OrtRunner
-from onnxopt.runtime.reference import Case, Reference, Trial
+from onnxopt.runtime.reference import Case, Reference, RunSpec
 from onnxopt.runtime.runner import Outputs, RunError
 
 _CONFIRMING_SECONDS = 20.0
@@ -91,7 +91,7 @@ def extended(reference: Reference, model: Path, generator: InputGenerator, more:
 def replay(model: Path, samples: Sequence[Feed], optimize: bool, libraries: Sequence[Path] = ()) -> list[Outputs]:
     """A model's or a chain's outputs on each sample. They are all held at once, so they should be few or small."""
     results = []
-    with Reference([], libraries).open(Trial(model, "", optimize)) as runner:
+    with Reference([], libraries).open(RunSpec(model, "", optimize)) as runner:
         for sample in samples:
             notify("Running the model")
             results.append(runner.run(sample))

@@ -34,9 +34,10 @@ class Case:
     sample: Stored
     answer: Stored
     sizes: dict[str, int] = field(default_factory=dict)
+    """The size of each dynamic dimension."""
     generated: bool = False
     is_untied: bool = False
-    """Whether we made axes of one name differ. TensorRT and ONNX Runtime's own rewrites take them to be equal."""
+    """Whether axes that share a dimension name were given different sizes. Runtimes' optimizers assume equal ones."""
 
     @property
     def feed(self) -> Sample:
@@ -48,15 +49,15 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A model or a chain to run on the reference's samples, and how."""
+class RunSpec:
+    """Which model, or folder of a partitioned model, to run on the reference's samples, and how."""
 
     model: Path
     title: str
     """For the progress display."""
     optimize: bool = False
     """Whether ONNX Runtime applies its own rewrites."""
-    literal_pairs: bool = False
+    unfused_qdq: bool = False
     """Whether quantizers and dequantizers run as plain operators, as they must to stand in for TensorRT's."""
     names: tuple[Mapping[str, str], Mapping[str, str]] | None = None
     """This model's names for the reference's inputs and outputs, if they differ."""
@@ -71,9 +72,11 @@ class Findings(NamedTuple):
 class Reference:
     cases: Sequence[Case]
     libraries: Sequence[Path] = ()
+    """The libraries of custom operators that the model needs."""
     random: Sequence[str] = ()
     """The outputs that differed between two runs on one sample."""
     branches_not_run: Sequence[str] = ()
+    """The branches of Ifs that no sample takes."""
     refused: Mapping[Stored, str] = field(default_factory=dict)
     """A warning for each given sample that the model refuses, while it accepts another."""
     typical: Case | None = None
@@ -87,58 +90,63 @@ class Reference:
         """The cases that a compiled model must accept. The one to time comes first."""
         return replace(self, cases=[*filter(None, [self.typical]), *self.tied().cases], typical=None)
 
-    def asked_for(self) -> Reference:
-        """Only the first case and the user's own samples."""
-        return replace(self, cases=[case for at, case in enumerate(self.cases) if not at or not case.generated])
+    def at_requested_sizes(self) -> Reference:
+        """Without the cases at other sizes that were generated for coverage. The first case always stays."""
+        return replace(self, cases=[self.cases[0], *(case for case in self.cases[1:] if not case.generated)])
 
     def samples(self) -> Dataset:
         return Dataset(tuple(Entry(case.sample) for case in self.cases))
 
-    def repeatable(self, case: Case) -> Outputs:
+    def deterministic_outputs(self, case: Case) -> Outputs:
         return {name: value for name, value in case.outputs.items() if name not in self.random}
 
-    def open(self, trial: Trial) -> Runner:
+    def open(self, spec: RunSpec) -> Runner:
         load = functools.partial(
-            OrtRunner, optimize=trial.optimize, custom_op_libs=self.libraries, literal_pairs=trial.literal_pairs
+            OrtRunner, optimize=spec.optimize, custom_op_libs=self.libraries, unfused_qdq=spec.unfused_qdq
         )
-        return open_runner(trial.model, load)
+        return open_runner(spec.model, load)
 
-    def runs(self, runner: Runner, trial: Trial) -> Iterator[tuple[Case, Feed, Outputs]]:
+    def runs(self, runner: Runner, spec: RunSpec) -> Iterator[tuple[Case, Feed, Outputs]]:
         for done, case in enumerate(self.cases):
-            notify(f"{trial.title} {progress_bar(done / len(self.cases))}")
+            notify(f"{spec.title} {progress_bar(done / len(self.cases))}")
             feed = case.feed
-            if trial.names is None:
+            if spec.names is None:
                 yield case, feed, runner.run(feed)
             else:
-                inputs, outputs = trial.names
+                inputs, outputs = spec.names
                 results = runner.run({inputs[name]: value for name, value in feed.items() if name in inputs})
                 yield case, feed, {ours: results[theirs] for ours, theirs in outputs.items()}
 
     def judge(
-        self, trial: Trial, tolerance: Tolerance | None, metrics: Mapping[str, Metric] = {}, margin: float = 0
+        self, spec: RunSpec, tolerance: Tolerance | None, metrics: Mapping[str, Metric] = {}, margin: float = 0
     ) -> Findings:
-        """The differences, if there is a tolerance, and the quality of each output that has a metric."""
+        """Run a model once on each sample, and compare its outputs with the recorded ones.
+
+        Returns the differences, if there is a tolerance, and the quality of each output that has a metric. Each mean
+        quality is lowered by `margin` standard errors.
+        """
         differences: Differences = {}
 
         def compared(runner: Runner) -> Iterator[tuple[Feed, Outputs, Outputs]]:
-            for case, feed, actual in self.runs(runner, trial):
+            for case, feed, actual in self.runs(runner, spec):
                 expected = case.outputs
                 if tolerance:
                     differences[case.sample.path] = self._differences(expected, actual, tolerance)
                 yield feed, expected, actual
 
-        with self.open(trial) as runner:
+        with self.open(spec) as runner:
             return Findings(differences, quality.measure(metrics, compared(runner), margin))
 
     def qualities_with(
-        self, trial: Trial, metrics: Mapping[str, Metric], extras: Sequence[Feed]
+        self, spec: RunSpec, metrics: Mapping[str, Metric], extras: Sequence[Feed]
     ) -> list[list[Quality]]:
-        """For each setting of some further inputs that the trial's model has."""
+        """Measure the quality once for each set of extra inputs, such as a switch that quantizes a single layer."""
         found = []
-        with self.open(trial) as runner:
+        with self.open(spec) as runner:
             for done, extra in enumerate(extras):
-                notify(f"{trial.title} {progress_bar(done / len(extras))}")
-                runs = ((case.feed, case.outputs, runner.run({**case.feed, **extra})) for case in self.cases)
+                notify(f"{spec.title} {progress_bar(done / len(extras))}")
+                samples = ((case.feed, case.outputs) for case in self.cases)
+                runs = ((feed, expected, runner.run({**feed, **extra})) for feed, expected in samples)
                 found.append(quality.measure(metrics, runs))
         return found
 
@@ -152,32 +160,32 @@ class Reference:
         return found
 
     def differences_from(self, other: Reference) -> Differences:
-        """Of another model's answers on the same samples, or on some of them."""
+        """How another model's recorded answers differ from these, on the samples that it has."""
         own = {case.sample.path: case for case in self.cases}
         return {
             case.sample.path: self._differences(own[case.sample.path].outputs, case.outputs, Tolerance())
             for case in other.cases
         }
 
-    def answered_by(self, trial: Trial, folder: Path) -> Reference:
+    def answered_by(self, spec: RunSpec, folder: Path) -> Reference:
         """The same samples with another model's answers."""
-        with self.open(trial) as runner:
-            cases = [replace(case, answer=Stored.write(got, folder)) for case, _, got in self.runs(runner, trial)]
+        with self.open(spec) as runner:
+            cases = [replace(case, answer=Stored.write(got, folder)) for case, _, got in self.runs(runner, spec)]
         return replace(self, cases=cases)
 
     def metrics(
         self, facts: Mapping[str, OutputFacts], kinds: Mapping[str, str], is_centred: bool = True
     ) -> dict[str, Metric]:
-        """How to judge the quality of each output that is neither random, empty nor ignored."""
-        return quality.survey(lambda: map(self.repeatable, self.cases), facts, kinds, is_centred=is_centred)
+        """How to judge the quality of each output that is neither random, empty nor ignored. See `survey`."""
+        return quality.survey(lambda: map(self.deterministic_outputs, self.cases), facts, kinds, is_centred=is_centred)
 
-    def faint_outputs(self) -> list[str]:
-        """Those that are empty or all but zero on every sample."""
-        faint = list(self.cases[0].outputs)
+    def blank_outputs(self) -> list[str]:
+        """The outputs that are empty or all but zero on every sample, so that even an exact match proves nothing."""
+        blank = list(self.cases[0].outputs)
         for case in self.cases:
-            outputs = case.outputs if faint else {}
-            faint = [name for name in faint if not compare(name, outputs[name], outputs[name]).conclusive]
-        return faint
+            outputs = case.outputs if blank else {}
+            blank = [name for name in blank if not compare(name, outputs[name], outputs[name]).conclusive]
+        return blank
 
 
 def worst_by_output(*tables: Differences) -> list[Difference]:

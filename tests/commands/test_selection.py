@@ -242,11 +242,24 @@ def test_tuning_measures_only_new_models_and_keeps_the_better(machine):
 
 
 def test_tuning_forces_a_pass_that_the_estimate_refuses(machine):
-    machine.seconds = convolutions_gain(1.5)
-    onnx.save(program("x[1,1024,64]: MatMul(Identity(x), V[64,256])"), machine.model)
-    assert not ops(machine.optimize(processor="avx512").model)["Conv"]
-    assert ("force", "linear-as-conv", "better") in trials_of(result := machine.optimize(tune=True))
-    assert ops(result.model)["Conv"]
+    machine.seconds = lambda operators: 0.5 if operators["Split"] else 1.0
+    onnx.save(program("x[1,64,384]: Add(MatMul(x, V[384,384]), Relu(MatMul(x, W[384,384])))"), machine.model)
+    assert ops(machine.optimize(processor="avx512").model)["MatMul"] == 2
+    result = machine.optimize(tune=True)
+    assert ("force", "siblings", "better") in trials_of(result)
+    assert ops(result.model)["MatMul"] == 1
+
+
+def test_an_alternative_that_cannot_be_timed_does_not_cost_the_result(machine):
+    def fails_after_the_first(operators):
+        if len(machine.timed) > 1:
+            raise RunError("it crashed")
+        return 0.5 if operators["Conv"] else 1.0
+
+    machine.seconds = fails_after_the_first
+    result = machine.optimize(tune=True)
+    assert len(machine.timed) > 1
+    assert (ops(result.model)["Conv"], result.tuning.trials, result.gain.speedup) == (2, (), 2)
 
 
 def test_the_budget_or_an_interrupt_ends_tuning_with_the_best_so_far(machine):
@@ -311,6 +324,19 @@ def test_tensorrt_never_gets_more_kernels_or_less_fused_attention(counted, harm)
     gain = onnxopt.optimize(MODELS / "attention.onnx", target="tensorrt", verify=False).gain
     assert (gain.kernels_after, gain.fused_attention_after) == (10, 1)
     assert "shuffles" in gain.withheld
+
+
+@needs_rtx
+def test_passes_are_not_given_up_for_sizes_that_only_verification_asked_for(monkeypatch):
+    model = program("x[N,8]: Identity(Relu(x))")
+
+    def prepare(backend, file, workload, folder):
+        is_result_for_a_range = len(workload.samples) > 1 and not ops(onnx.load(file))["Identity"]
+        return Prepared(kernels=11 if is_result_for_a_range else 10, fused_attention=0)
+
+    monkeypatch.setattr(type(backend_named("tensorrt")), "prepare", prepare)
+    gain = onnxopt.optimize(model, target="tensorrt").gain
+    assert (gain.withheld, gain.kernels_after) == ((), 10)
 
 
 @needs_rtx

@@ -32,6 +32,11 @@ def test_a_change_of_length_counts():
     assert measured(normal(50, 64), 1.2 * normal(50, 64)).cosine == pytest.approx(0.98, abs=2e-3)
 
 
+def test_a_measure_that_is_nan_is_out_of_bounds():
+    found = quality.Quality("y", "features", rows=1, error=1e30, cosine=np.nan)
+    assert found.misses(Bounds()) and found.used(Bounds()) > 1
+
+
 def test_a_near_tie_agrees_and_a_clear_loser_does_not():
     want = np.array([[0.5, 0.4, 0.1], [0.8, 0.1, 0.1]], np.float32)
     got = np.array([[0.4, 0.5, 0.1], [0.1, 0.8, 0.1]], np.float32)

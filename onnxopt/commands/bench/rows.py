@@ -84,7 +84,7 @@ class RowMaker:
         (case,) = reference.cases
         differences = []
         if timing.outputs:
-            expected = reference.repeatable(case)
+            expected = reference.deterministic_outputs(case)
             actual = widened(timing.outputs, expected) if backend is TENSORRT else timing.outputs
             rounding = coarsest(self.tolerance.precision, subject.precision, backend.rounding)
             differences = compare_outputs(expected, actual, replace(self.tolerance, precision=rounding))

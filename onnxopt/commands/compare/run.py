@@ -24,7 +24,7 @@ from onnxopt.runtime.comparison import Difference, Tolerance, coarsest
 from onnxopt.runtime.isolation import Progress
 from onnxopt.runtime.quality import Bounds, Quality
 from onnxopt.runtime.recording import Coverage
-from onnxopt.runtime.reference import Differences, Reference, Trial, worst_by_output
+from onnxopt.runtime.reference import Differences, Reference, RunSpec, worst_by_output
 from onnxopt.runtime.runner import RunError
 from onnxopt.session import Session
 from onnxopt.session.sources import ModelLike, Source, source_of
@@ -109,7 +109,7 @@ class _Comparison:
         result = CompareResult(first, second, False, (), samples, warnings=session.warnings)
         expected = replace(reference, random=())  # an output that is random here differs like any other
         metrics = quality.with_measures(session.child.call(expected.metrics, session.output_facts, self._kinds), wanted)
-        trial = Trial(self._file, "Running the second model", names=(self._inputs, self._outputs))
+        trial = RunSpec(self._file, "Running the second model", names=(self._inputs, self._outputs))
         try:
             findings = session.child.call(expected.judge, trial, self._tolerance, metrics, progress=session.progress)
         except RunError as error:

@@ -89,7 +89,7 @@ class Engine:
                 if self._trace:
                     self._trace.bulk(p, p.bulk, count)
         if self._graph.journal.edits:
-            self._transactions.close_journal()
+            self._transactions.commit_edits()
             self._note_change()
 
     def _run_to_fixpoint(self, passes: Sequence[Pass], canonicalizers: Sequence[Pass]) -> bool:

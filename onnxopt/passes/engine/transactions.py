@@ -26,7 +26,7 @@ _REFUSED_ELSEWHERE = Refusal("it did not pay in the blocks that are built alike"
 _NOT_PRICED = Costs()
 _NOT_KNOWN_STATICALLY = (NotConstant, UnknownRank)
 """A rule that raises one of these has refused."""
-_CONTEXT = 8  # how far from the root two places must be alike, which is from a projection to past its attention
+_CONTEXT = 8  # two places count as alike if they are so within this many nodes, which spans an attention block
 _ENOUGH_REFUSALS = 3  # more than one, since similar places have other weights, on which a follow-up may depend
 
 
@@ -34,14 +34,20 @@ class _Savepoint(NamedTuple):
     """What a transaction rolls back to."""
 
     mark: int
-    """In the journal."""
+    """A position in the journal of edits."""
     applied: int
     """How many rewrites were waiting to be committed."""
     checkpoint: Checkpoint | None
-    """In the ledger, if the transaction is cost-guarded."""
+    """The state of the ledger of costs. None unless the transaction is cost-guarded."""
 
 
 class Transactions:
+    """Tries rules on nodes, each as a transaction.
+
+    A cost-guarded rewrite stays only if the estimated cost falls. Before that is decided, its follow-ups run as nested
+    transactions: the clean-up rules, and the passes that its rule names in `enables`.
+    """
+
     def __init__(
         self,
         rw: Rewriter,
@@ -78,7 +84,7 @@ class Transactions:
         self._follow_ups.clear()
 
     def start_sweep(self) -> None:
-        """Forget the failed trials. The last sweep changes nothing, so it then decides as a second run would."""
+        """Start a visit of all nodes. It forgets failed trials, so the last sweep skips no more than a new run."""
         self._rw.sweep += 1
         self._failed_trials.clear()
 
@@ -91,7 +97,7 @@ class Transactions:
                 return affected
         return None
 
-    def close_journal(self) -> None:
+    def commit_edits(self) -> None:
         """Make the edits so far final."""
         if self.ledger:
             self.ledger.commit()
@@ -208,15 +214,15 @@ class Transactions:
     def _commit(self, start: _Savepoint) -> None:
         """Enter the open top-level rewrite in the outcome, and make it final."""
         p, rule, root = self._applied[0]
-        costs = self._price(p, start)
+        costs = self._record_cost(p, start)
         self._outcome.rewrites.update(applied.of_pass.name for applied in self._applied)
         self._limits.spend(p, self._limits.key(p, rule, root))
         if self._trace:
             self._trace.rewrite(self._applied, Change.since(self._journal, start.mark), costs)
         self._applied.clear()
-        self.close_journal()
+        self.commit_edits()
 
-    def _price(self, p: Pass, start: _Savepoint) -> Costs:
+    def _record_cost(self, p: Pass, start: _Savepoint) -> Costs:
         """The cost before and after the open top-level rewrite. A cost-guarded pass is credited with the difference."""
         if not self.ledger:
             return _NOT_PRICED

@@ -21,7 +21,7 @@ from onnxopt.precision.search import Levels, Problem, search
 from onnxopt.precision.validation import IGNORED, NAMED, NEEDED, Kept, Unmeasured, ValidationSet
 from onnxopt.runtime.quality import Quality
 from onnxopt.runtime.recording import Coverage, replay
-from onnxopt.runtime.reference import Trial
+from onnxopt.runtime.reference import RunSpec
 from onnxopt.runtime.runner import Outputs, RunError
 from onnxopt.session import Session
 from onnxopt.targets.ort_cpu.limits import cpu_gaps
@@ -63,7 +63,7 @@ class _Trials:
         self.model, self._session = model, session
         coverage = Coverage(other_sizes=True, switches=True)
         self._validation = ValidationSet.record(model, generator, coverage, request, session)
-        self._faint = self._validation.reference.faint_outputs()
+        self._blank = self._validation.reference.blank_outputs()
 
     def outputs(self) -> list[Outputs]:
         """Of the model as it is now, on each sample."""
@@ -74,10 +74,10 @@ class _Trials:
     def measure(self, title: str) -> Measurement:
         """Of the model as it is now. An output that stays all but zero proves nothing."""
         with self._session.saved(self.model) as file:
-            found = self._validation.measure(Trial(file, title), self._session)
-        measured = [output for output in found if output.error or output.output not in self._faint]
+            found = self._validation.measure(RunSpec(file, title), self._session)
+        measured = [output for output in found if output.error or output.output not in self._blank]
         reasons = {each.output: each.reason for each in self._validation.unmeasured}
-        reasons |= {name: _SILENT for name in self._faint if name not in reasons or "empty" in reasons[name]}
+        reasons |= {name: _SILENT for name in self._blank if name not in reasons or "empty" in reasons[name]}
         names = [info.name for info in self.model.graph.output_infos]
         is_measured = {output.output for output in measured}
         return Measurement(measured, [Unmeasured(name, reasons[name]) for name in names if name not in is_measured])

@@ -17,7 +17,7 @@ from onnxopt.precision.search import Levels, Move, Problem
 from onnxopt.precision.validation import ValidationSet
 from onnxopt.runtime.isolation import progress_bar
 from onnxopt.runtime.quality import Quality
-from onnxopt.runtime.reference import Trial
+from onnxopt.runtime.reference import RunSpec
 from onnxopt.session import Workspace
 
 # The share of the allowed squared error that a choice may use. Other inputs will do somewhat worse than ours.
@@ -93,14 +93,14 @@ class Choice(Problem):
             with self._workspace.saved(self._model) as file:
                 errors = (
                     used(
-                        self._in_trials.measure(Trial(file, title, True, self._is_simulated), self._workspace),
+                        self._in_trials.measure(RunSpec(file, title, True, self._is_simulated), self._workspace),
                         self._request,
                     )
                     / _SHARE
                 )
                 if errors.max() > 1:
                     return errors
-                self.held_back[levels] = self._held_back.measure(Trial(file, title, True), self._workspace)
+                self.held_back[levels] = self._held_back.measure(RunSpec(file, title, True), self._workspace)
         return np.maximum(errors, used(self.held_back[levels], self._request) / _SHARE)
 
     def _rounding(self, done: float) -> None:
@@ -110,7 +110,7 @@ class Choice(Problem):
         affordable = _REFINING_OPERATIONS / len(self._in_trials.reference.cases) / self._operations
         return bool(trials < np.clip(affordable, *_REFINEMENTS) and errors.max() < _WORTH_REFINING)
 
-    def blame(self) -> Sequence[Array]:
+    def errors_by_site(self) -> Sequence[Array]:
         return self._blame
 
     @functools.cached_property
@@ -125,7 +125,7 @@ class Choice(Problem):
             instruments.switched(self._model, [{offer.site: offer.forms[0] for offer in group} for group in groups]),
             self._workspace.saved(self._model) as file,
         ):
-            trial = Trial(file, "Measuring each layer's error", True, self._is_simulated)
+            trial = RunSpec(file, "Measuring each layer's error", True, self._is_simulated)
             graded = workspace.child.call(
                 few.reference.qualities_with, trial, metrics, settings, progress=workspace.progress
             )

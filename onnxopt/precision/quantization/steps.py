@@ -23,7 +23,7 @@ from onnxopt.precision.search import fastest, search
 from onnxopt.precision.validation import IGNORED, NAMED, NEEDED, Kept, ValidationSet
 from onnxopt.runtime.quality import Quality
 from onnxopt.runtime.recording import Coverage
-from onnxopt.runtime.reference import Trial
+from onnxopt.runtime.reference import RunSpec
 from onnxopt.runtime.runner import RunError
 from onnxopt.session import Session
 
@@ -105,7 +105,7 @@ class Quantizing:
     def measure_if_inside(self, model: Model) -> list[Quality] | None:
         """The quality of a further rewritten result on the held-back samples, or None if that is outside the bound."""
         with self._session.saved(model) as file:
-            trial = Trial(file, "Measuring the result's error", optimize=True)
+            trial = RunSpec(file, "Measuring the result's error", optimize=True)
             outputs = self._held_back.measure(trial, self._session)
         return outputs if all(self._request.used(output) <= 1 for output in outputs) else None
 

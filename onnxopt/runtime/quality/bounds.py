@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -75,10 +76,10 @@ class Quality:
         """Each measure that is out of bounds, in words."""
         found = []
         for name, value in self.means().items():
-            if value < (least := getattr(bounds, name)):
+            if not value >= (least := getattr(bounds, name)):  # a NaN misses too
                 found.append(f"{name} {value:.4f} is under {least:g}")
         for part in self.worst:
-            if part.value < (least := 1 - part.allowance * bounds.allowed_error(part.measure)):
+            if not part.value >= (least := 1 - part.allowance * bounds.allowed_error(part.measure)):
                 found.append(f"{part.measure} {part.value:.4f} in {part.where} is under {least:g}")
         return found
 
@@ -94,4 +95,6 @@ class Quality:
 
 
 def share_of(error: float, allowed: float) -> float:
+    if math.isnan(error):
+        return 1 / _TINY
     return min(max(error, 0) / max(allowed, _TINY), 1 / _TINY)

@@ -12,7 +12,7 @@ import numpy as np
 from onnxopt.data import Feed
 from onnxopt.runtime.comparison import compare
 from onnxopt.runtime.quality.bounds import MEASURES, Part, Quality
-from onnxopt.runtime.quality.classes import ChoiceErrors, LabelErrors, TagErrors
+from onnxopt.runtime.quality.classification import ChoiceErrors, LabelErrors, TagErrors
 from onnxopt.runtime.quality.metrics import Metric, Reading
 from onnxopt.runtime.quality.order import OrderErrors
 from onnxopt.runtime.quality.rows import Array, Rows, as_tensor, row_groups, table

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from onnxopt.arguments import by_pattern, unknown_name
 from onnxopt.errors import InputError
-from onnxopt.runtime.quality.classes import Logits
+from onnxopt.runtime.quality.classification import Logits
 from onnxopt.runtime.quality.values import Channels
 
 KINDS = ("scores", "tags", "features", "labels", "ignore")

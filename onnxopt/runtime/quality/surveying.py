@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxopt.errors import InputError
 from onnxopt.layout.output_facts import OutputFacts
-from onnxopt.runtime.quality.classes import ChoiceSurvey, Logits, TagSurvey
+from onnxopt.runtime.quality.classification import ChoiceSurvey, Logits, TagSurvey
 from onnxopt.runtime.quality.metrics import Metric, Reading
 from onnxopt.runtime.quality.rows import Array, as_tensor, informative, is_float, table
 from onnxopt.runtime.quality.values import ChannelSurvey, Form

@@ -59,7 +59,7 @@ class TensorRtVerifier:
         With a tolerance and a GPU it runs the engine too. Raises MismatchError if the original does better, even if
         that is only on the first sample.
         """
-        scope, asked = reference, reference.asked_for()
+        scope, asked = reference, reference.at_requested_sizes()
         found = self._no_worse(model, scope, workload, tolerance)
         if not found.built and len(asked.cases) < len(scope.cases):
             scope = asked
@@ -90,14 +90,13 @@ class TensorRtVerifier:
                 engine = build_engine(model, [profile_for(workload)], options, file, workload.progress, examples=shapes)
                 found.built = True
                 for case, inferred in zip(scope.cases, engine.output_shapes, strict=True):
-                    found.wrong |= wrong_shapes(scope.repeatable(case), inferred)
+                    found.wrong |= wrong_shapes(scope.deterministic_outputs(case), inferred)
                 if file and tolerance:
                     with Child("TensorRT", timeout=HANG_SECONDS) as child:
                         actual = child.call(_run, file, options, workload.samples)
                     found.ran = True
-                    found.wrong = (
-                        dict(_wrong_values(map(scope.repeatable, scope.cases), actual, tolerance)) | found.wrong
-                    )
+                    expected = map(scope.deterministic_outputs, scope.cases)
+                    found.wrong = dict(_wrong_values(expected, actual, tolerance)) | found.wrong
             except (RunError, InputError, BackendUnavailableError) as error:
                 found.refusal = str(error)
         return found

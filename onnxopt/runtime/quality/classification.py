@@ -13,14 +13,15 @@ from onnxopt.runtime.quality.bounds import Part
 from onnxopt.runtime.quality.rows import Array, RowErrors, Rows
 
 NEAR_TIE = math.log(3 / 2)
-"""Between logits. Either of two such choices is a right answer."""
+"""Two classes whose logits differ by less than this are tied, and either is a right answer."""
 _LEAST_PROBABILITY = 1e-30
 _CLEAR_LEAD, _CLEAR_TAG = 1.0, 2.0
-"""Logits are scaleed until the first choice leads by this much, and a tag that is on has this value, in the mean.
+"""Logits are scaled up until, on average, the top class leads by the first, and tags are the second away from 0.
 
 Otherwise everything would be a near tie in an output whose logits lie close together.
 """
-_LARGEST_LEAD = 4.0  # that counts towards the mean, since a mask may leave only one choice
+_LARGEST_LEAD = 4.0  # each gap is capped at this before it is averaged, since masked logits give huge gaps
+_FULL_WEIGHT = 5  # a label with this many times the least reliable count weighs as much as the most common one
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Logits:
     """Above 1 where the logits lie so close together that any change of them would look small."""
 
     def of_choice(self, rows: Array) -> Array:
-        """The first choice has 0."""
+        """Logits for a softmax, shifted so that the largest of each row is 0."""
         logits = np.log(rows.clip(_LEAST_PROBABILITY)) if self.are_probabilities else rows
         if not np.isfinite(logits.sum()):
             logits = np.nan_to_num(logits)
@@ -92,26 +93,29 @@ class Confusion:
     lost: Array
     gained: Array
 
-    def _enough(self) -> float:
-        """The number of rows from which a label's own errors say something.
+    def _least_reliable_count(self) -> float:
+        """How often a label must occur for its own error rate to be more than noise.
 
-        Among more labels and more decisions, some label collects more errors by chance.
+        Among more labels and more decisions, some label collects more errors by chance. The formula is a rule of thumb.
         """
         return max(1 + math.log2(len(self.counts)), math.sqrt(self.counts.sum()) / 8)
 
     def agreement(self, margin: float) -> float:
-        """The lower of the plain share and the mean over the labels, lowered by `margin` standard errors."""
+        """The agreement over all rows or its weighted mean over the labels, whichever is lower.
+
+        It is then lowered by `margin` standard errors.
+        """
         total = float(self.counts.sum())
         if not total:
             return 1.0
-        weights = np.minimum(self.counts, 5 * self._enough())
+        weights = np.minimum(self.counts, _FULL_WEIGHT * self._least_reliable_count())
         by_label = np.minimum((self.lost + self.gained) / (2 * np.maximum(self.counts, 1)), 1)
         error = max(float(self.lost.sum()) / total, float(np.average(by_label, weights=weights)))
         return 1 - error - margin * math.sqrt(error * (1 - error) / max(weights.sum() - 1, 1))
 
     def worst(self) -> tuple[int, float]:
         """The index of the label that agrees least, and its agreement."""
-        errors = np.maximum(self.lost, self.gained) / np.maximum(self.counts, self._enough())
+        errors = np.maximum(self.lost, self.gained) / np.maximum(self.counts, self._least_reliable_count())
         index = int(errors.argmax())
         return index, max(1 - float(errors[index]), 0.0)
 
@@ -150,7 +154,7 @@ class LabelErrors:
 
 
 class ChoiceErrors:
-    """Each row is one choice, made by a softmax."""
+    """Each row is one choice, made by a softmax. The overlap is 1 minus the total variation distance."""
 
     def __init__(self, logits: Logits) -> None:
         self._logits, self._labels, self._overlap = logits, LabelErrors(), RowErrors()
@@ -159,7 +163,8 @@ class ChoiceErrors:
         expected, actual = self._logits.of_choice(rows.expected), self._logits.of_choice(rows.actual)
         right, chosen = expected.argmax(1), actual.argmax(1)
         is_wrong = expected[np.arange(len(chosen)), chosen] < -NEAR_TIE
-        counted = rows.groups[0] | is_wrong
+        is_informative = rows.groups[0]  # padding and repeated rows count only if they are wrong
+        counted = is_informative | is_wrong
         self._labels.add(right[counted], chosen[counted], is_wrong[counted])
         difference = _softmax(expected)
         difference -= _softmax(actual)
