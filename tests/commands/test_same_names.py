@@ -94,3 +94,11 @@ def test_what_only_a_dropped_output_proves_is_not_kept():
     result = onnxopt.optimize(model, outputs=["cut"], verify=False).model
     feed = {"a": np.ones((5, 4), np.float32), "b": np.ones((2, 4), np.float32)}
     assert session(result).run(None, feed)[0].shape == (2, 4)
+
+
+def test_only_the_values_where_a_name_comes_in_get_a_new_one():
+    """With more names ONNX Runtime would see equal shapes, and choose a SkipLayerNormalization that is slower."""
+    model = parse("""g (float[n,4] a, float[n,4] b) => (float[?,4] y) {
+        first = Tanh(b)  second = Sigmoid(first)  both = Mul(a, second)  same = Identity(both)  y = Exp(same) }""")
+    named = onnxopt.optimize(model).model.graph.value_info
+    assert {value.name: declared_shape(value)[0] for value in named} == {"first": "onnxopt_0"}

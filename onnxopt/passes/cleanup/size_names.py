@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Collection
 
 import onnx
 from onnx import helper
@@ -42,17 +41,13 @@ class _Names:
         return self._given[dim]
 
 
-def name_sizes(graph: Graph, for_fusion: bool = True, fused: Collection[Node] = ()) -> None:
-    """Without `for_fusion`, only as far as the model needs it to run.
-
-    The kernel of a `fused` attention refuses a mask of other sizes than its scores, so those need no other names.
-    """
+def name_sizes(graph: Graph, for_fusion: bool = True) -> None:
+    """Without `for_fusion`, only as far as the model needs it to run."""
     names = _Names(graph)
     results = [(value, node) for node in graph.walk() for value in node.outputs]
     for value, _ in results:
         _forget_our_names(value)
-    score_sizes = {dim for node in fused if node.op == "Softmax" for dim in node.output.type.shape or ()}
-    _tell_apart(graph, results, names, score_sizes)
+    _tell_apart(graph, results, names)
     if for_fusion:
         _name_around_convolutions(graph, names)
 
@@ -67,8 +62,12 @@ def _forget_our_names(value: Value) -> None:
         value.info = None
 
 
-def _tell_apart(graph: Graph, results: list[tuple[Value, Node]], names: _Names, equal: set[Dim]) -> None:
-    """Name each size that the runtime would take for the first axis of some name, though nothing proves that."""
+def _tell_apart(graph: Graph, results: list[tuple[Value, Node]], names: _Names) -> None:
+    """Name each size that the runtime would take for the first axis of some name, though nothing proves that.
+
+    Only the values where such a name would come in are named, and the runtime's inference takes it from there. Naming
+    all would tell it of equal shapes that it did not see before, and it would then choose other, slower, fusions.
+    """
     declared = dimension_names(graph)
     later = {own for label, own in distinct_symbols(graph).items() if own != declared[label]}
     misnamed_inputs = {value for value in graph.inputs if later.intersection(map(name_of, value.type.shape or ()))}
@@ -76,18 +75,20 @@ def _tell_apart(graph: Graph, results: list[tuple[Value, Node]], names: _Names, 
         return
 
     def is_misnamed(dim: Dim, seen: Dim) -> bool:
-        return dim not in equal and bool(name_of(seen)) and bool(later & names_in(dim))
+        return bool(name_of(seen)) and bool(later & names_in(dim))
 
     misnamed: dict[Shape, list[bool]] = {}
     for value, node in results:
         shape = value.type.shape
         if not shape or not value.dtype or value.name == "":
             continue
+        # Of equal sizes, the runtime may take the name from another operand than we do.
+        reads_misnamed = not misnamed_inputs.isdisjoint(node.inputs)
+        if not (reads_misnamed or _declares_names(value) or _reads_sizes(node)):
+            continue
         if shape not in misnamed:
             pairs = zip(shape, as_runtimes_see(shape, graph), strict=True)
             misnamed[shape] = [is_misnamed(dim, seen) for dim, seen in pairs]
-        # Of equal sizes, the runtime may take the name from another operand than we do.
-        reads_misnamed = not misnamed_inputs.isdisjoint(node.inputs)
         axes = [axis for axis, dim in enumerate(shape) if misnamed[shape][axis] or (reads_misnamed and name_of(dim))]
         if axes:
             has_shape = value.info and len(value.info.type.tensor_type.shape.dim) == len(shape)
@@ -95,6 +96,16 @@ def _tell_apart(graph: Graph, results: list[tuple[Value, Node]], names: _Names, 
             value.info = _copy(value.info) if value.info and has_shape else blank
             for axis in axes:
                 value.info.type.tensor_type.shape.dim[axis].dim_param = str(names.of(shape[axis]))
+
+
+def _declares_names(value: Value) -> bool:
+    return bool(value.info and any(dim.dim_param for dim in value.info.type.tensor_type.shape.dim))
+
+
+def _reads_sizes(node: Node) -> bool:
+    """Whether an operand holds dynamic sizes, as a Reshape's shape may, or a subgraph may read an input itself."""
+    elements = (element for value in node.inputs for element in value.type.data or ())
+    return bool(node.subgraphs) or any(isinstance(element, Expr) for element in elements)
 
 
 def _name_around_convolutions(graph: Graph, names: _Names) -> None:

@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto
 
 from onnxopt.analysis.loops import Loop
-from onnxopt.graph import Builder, Graph, Type, Value, label
+from onnxopt.graph import Builder, Graph, Type, Value
 from onnxopt.passes.cleanup.size_names import name_sizes
 from onnxopt.passes.rules import Rewriter
 from onnxopt.symbolic import is_resolved, less_equal
@@ -68,5 +68,5 @@ def annotate(rw: Rewriter) -> int:
             changes += 1
     loops = [Loop(node) for node in graph.walk() if node.op == "Loop" and Loop.is_well_formed(node)]
     changes += sum(_reconcile_scan_outputs(loop, rw) for loop in loops)
-    name_sizes(graph, fused=[node for node in rw.target.pinned(graph) if label(node) not in rw.target.kept])
+    name_sizes(graph)
     return changes
