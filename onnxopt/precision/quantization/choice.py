@@ -91,16 +91,11 @@ class Choice(Problem):
         with tentatively(self._model):
             self._quantizer.write(self.forms(levels), self._rounding)
             with self._workspace.saved(self._model) as file:
-                errors = (
-                    used(
-                        self._in_trials.measure(RunSpec(file, title, True, self._is_simulated), self._workspace),
-                        self._request,
-                    )
-                    / _SHARE
-                )
+                spec = RunSpec(file, title, optimize=True, unfused_qdq=self._is_simulated)
+                errors = used(self._in_trials.measure(spec, self._workspace), self._request) / _SHARE
                 if errors.max() > 1:
                     return errors
-                self.held_back[levels] = self._held_back.measure(RunSpec(file, title, True), self._workspace)
+                self.held_back[levels] = self._held_back.measure(spec, self._workspace)
         return np.maximum(errors, used(self.held_back[levels], self._request) / _SHARE)
 
     def _rounding(self, done: float) -> None:

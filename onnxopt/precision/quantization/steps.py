@@ -105,7 +105,7 @@ class Quantizing:
     def measure_if_inside(self, model: Model) -> list[Quality] | None:
         """The quality of a further rewritten result on the held-back samples, or None if that is outside the bound."""
         with self._session.saved(model) as file:
-            trial = RunSpec(file, "Measuring the result's error", optimize=True)
+            trial = RunSpec(file, "Measuring the result's error", optimize=True, unfused_qdq=self._is_simulated)
             outputs = self._held_back.measure(trial, self._session)
         return outputs if all(self._request.used(output) <= 1 for output in outputs) else None
 
