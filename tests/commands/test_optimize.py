@@ -12,7 +12,6 @@ import pytest
 
 import onnxopt
 from onnxopt import pipeline
-from onnxopt import session as sessions
 from onnxopt.data.dataset import Stored
 from onnxopt.graph import Tensor, from_proto
 from onnxopt.optimizer import verification
@@ -24,6 +23,8 @@ from onnxopt.precision.half import conversion as precision
 from onnxopt.runtime.comparison import Tolerance
 from onnxopt.runtime.isolation import Child
 from onnxopt.runtime.reference import Case, Reference
+from onnxopt.session import session as sessions
+from onnxopt.session import workspace
 from tests.examples import AFFINE, ENDLESS, MODELS, cli, normal, parse, run, write
 from tests.runtime import faults
 
@@ -270,7 +271,7 @@ def test_strict_fails_what_is_not_verified(tmp_path):
 
 @pytest.mark.parametrize(("fault", "reason"), [(faults.crash, "crashed"), (faults.hang, "hung")])
 def test_a_runtime_that_fails_on_the_original(monkeypatch, fault, reason):
-    monkeypatch.setattr(sessions, "HANG_SECONDS", 0.3 if fault is faults.hang else 600)
+    monkeypatch.setattr(workspace, "HANG_SECONDS", 0.3 if fault is faults.hang else 600)
     monkeypatch.setattr(sessions, "record", fault)
     result = onnxopt.optimize(parse(AFFINE))
     assert not result.verified and f"ONNX Runtime {reason}" in result.verification.reason
