@@ -1,7 +1,7 @@
 """How much of a model's answers a lower precision keeps. `survey` studies the original, and `measure` judges a result.
 
 An output is read in every way that a program might read it: as numbers (`values`), as one choice or many tags
-(`classes`), and as a ranking (`order`). Each way gives a mean over the samples, and names its worst channel, class or
+(`classification`), and as a ranking (`order`). Each gives a mean over the samples, and its worst channel, class or
 rows. The means must meet the bound, and no such part may have more than a few times the error that the bound allows.
 """
 
