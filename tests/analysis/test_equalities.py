@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import onnxruntime
 import pytest
 
 from onnxopt.analysis.shapes import Shapes
@@ -11,6 +12,9 @@ from onnxopt.symbolic import evaluate
 from tests.passes.programs import program
 from tests.support import check, parse, session
 
+CHECKS_GATHER_ND = pytest.mark.skipif(
+    onnxruntime.__version__.startswith("1.22."), reason="Its GatherND crashes the process on batches that differ."
+)
 ROWS_OF_A = "Concat<axis=0>(Shape<end=1>(a), [-1])"
 FUSED = '<ir_version: 10, opset_import: ["" : 18, "com.microsoft" : 1]>'
 EMBEDDING = f"""{FUSED} g (int32[N,3] a, int32[N,3] b, int32[N,3] c) => (float[?,?,?] y)
@@ -49,7 +53,7 @@ def runs(model):
         ("a[4,N] b[N,4]: MatMul(a, b)", 1),
         ("a[N,4] b[N,4]: Gemm<transA=1>(a, b)", 1),
         ("a[N,2,4] b[N,4,2]: MatMul(a, b)", 2),
-        ("a[N,3,4] int64 b[N,2,1]: GatherND<batch_dims=1>(a, b)", 2),
+        pytest.param("a[N,3,4] int64 b[N,2,1]: GatherND<batch_dims=1>(a, b)", 2, marks=CHECKS_GATHER_ND),
         ("a[N,1,3,3] b[N,2,2,2]: GridSample(a, b)", 1),
         ("a[3,N,4] b[1,N,2]: y, h = GRU<hidden_size=2>(a, W[1,6,4], R[1,6,2], , , b); h", 1),
         ("a[N,4] b[N,4] c[N,4]: Concat<axis=1>(Add(a, b), c)", 3),
