@@ -21,6 +21,7 @@ from onnxopt.runtime.runner import RunError
 from onnxopt.session import Session
 
 _MOST_ROUNDING = 1e-3  # of an output's scale; a larger change is not put down to rounding
+_LOST = 0.25  # of an output's scale
 _MARGIN, _NUDGES = 4, 3
 _MARGIN_ON_ONE_SAMPLE = 32  # a few runs on one sample can all happen to move little
 _WEIGHT_OPERANDS = {
@@ -57,16 +58,25 @@ def is_amplified(found: Difference, case: Case, moves: Iterator[Differences], is
 
     Then the sample can tell no right rewrite from a wrong one. The runtime's optimizations alone might have a defect
     of their own. Quantized activations are known to amplify a last bit, so there the nudge is enough.
+
+    Once rounding has changed much of an output, the height of the largest error is a matter of luck. The one run with
+    the runtime's optimizations then shows only that the output is lost, and the nudges say how far it can go.
     """
 
+    def move_in(table: Differences) -> Difference | None:
+        return table.get(case.sample.path, {}).get(found.output)
+
     def moves_as_far(table: Differences) -> bool:
-        own = table.get(case.sample.path, {}).get(found.output)
+        own = move_in(table)
         return bool(own and own.max_rel >= _MOST_ROUNDING and found.max_abs <= _MARGIN * own.max_abs < math.inf)
 
     by_runtime = next(moves)
     if not by_runtime:
         return False
-    return (is_quantized or case.is_untied or moves_as_far(by_runtime)) and any(map(moves_as_far, moves))
+    own = move_in(by_runtime)
+    is_lost = own is not None and _LOST <= own.max_rel < math.inf
+    needs_only_nudge = is_quantized or case.is_untied or is_lost
+    return (needs_only_nudge or moves_as_far(by_runtime)) and any(map(moves_as_far, moves))
 
 
 class Rounding:

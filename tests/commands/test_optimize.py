@@ -218,6 +218,10 @@ def test_a_softmax_that_amplifies_rounding_blames_only_what_is_wrong(shift, is_d
         (0.02, 0.01, -0.03, "fp32", True),
         (0.02, 0.01, -0.5, "fp32", False),
         (0, 0.05, -0.1, "fp32", False),
+        (0.5, 1, 2.3, "fp32", True),  # rounding leaves nothing of the output
+        (0.5, 1, 5, "fp32", False),
+        (0.5, 0, 1, "fp32", False),  # the runtime may be at fault
+        (0.1, 1, 2.3, "fp32", False),
         (0, 0.05, -0.1, "int8", True),
         (0, 0.05, -0.5, "int8", False),
     ],
