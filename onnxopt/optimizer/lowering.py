@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 
@@ -57,7 +58,7 @@ def _quantized(job: Job, exact: Candidate) -> Candidate:
     if hopeless := _if_hopeless(job, candidate, quantizer):
         return replace(candidate, quantization=hopeless)
     quantizing = Quantizing(exact.file, job.generator, job.request, job.session, is_simulated=target.compiles)
-    result = quantizing.quantize(quantizer, deadline)
+    result = quantizing.quantize(quantizer, deadline, functools.partial(_is_slower, job) if is_timed else None)
     if result.wide and not result.abandoned:
         result = _after_postponed_passes(job, candidate, quantizing, result)
     return replace(candidate, quantization=result)
@@ -68,6 +69,16 @@ def _quantizer(job: Job, candidate: Candidate) -> Quantizer:
     Shapes(model)
     kept = {node for node in model.graph.walk() if graph.label(node) in target.kept}
     return target.quantizer()(model, target.processor, job.request.precision, kept, job.session.example_sizes())
+
+
+def _is_slower(job: Job, model: Path, other: Path) -> bool:
+    """If they cannot be timed, the estimate stands."""
+    job.session.say("Timing four bits against eight")
+    try:
+        speedup = Measurer(job).compare(other, model).change.speedup
+    except RunError:
+        return False
+    return speedup is not None and speedup < 1
 
 
 def _if_hopeless(job: Job, candidate: Candidate, quantizer: Quantizer) -> Quantization | None:

@@ -40,7 +40,7 @@ class Costs:
 
     @property
     def starts(self) -> Levels:
-        """Each site's level at first. Lower ones get only what is left of the bound in the end."""
+        """Each site's level at first. Lower ones are for `search_below_starts`."""
         return (0,) * len(self.heights)
 
     def cost_of(self, move: Move, levels: Sequence[int]) -> float:
@@ -76,15 +76,15 @@ def fastest(problem: Costs) -> Levels:
     return _without_slowdowns(problem, problem.starts)
 
 
+def search_below_starts(problem: Problem, found: Levels) -> Levels:
+    """Spend what a finished search has left of the bound on the levels below the starts."""
+    if not any(problem.starts) or found == tuple(problem.heights) or not (site_errors := problem.errors_by_site()):
+        return found
+    return _descend(problem, found, (0,) * len(found), site_errors)
+
+
 def search(problem: Problem) -> Levels:
     """All sites are at the top if nothing less passes."""
-    levels = _search_from_starts(problem)
-    if not any(problem.starts) or levels == tuple(problem.heights) or not (site_errors := problem.errors_by_site()):
-        return levels
-    return _descend(problem, levels, (0,) * len(levels), site_errors)
-
-
-def _search_from_starts(problem: Problem) -> Levels:
     start = fastest(problem)
     if (cheap := problem.cheap_moves(start)) and 1 < problem.trial(start).max() <= _NEAR_MISS:
         safer = _after(problem, start, cheap)
@@ -134,8 +134,11 @@ def _climb(
     correction = measured / predicted
 
     def worth(move: Move, output: int) -> float:
+        """Error that goes beyond the aim is worth nothing, so that a small excess buys no large move."""
         errors = site_errors[move.site][:, output]
-        return float(errors[levels[move.site]] - errors[move.level]) / max(problem.cost_of(move, levels), 1e-12)
+        removed = errors[levels[move.site]] - errors[move.level]
+        excess = predicted[output] - aim / correction[output]
+        return float(min(removed, excess)) / max(problem.cost_of(move, levels), 1e-12)
 
     while (expected := predicted * correction).max() > aim and levels != list(problem.heights):
         worst = int(expected.argmax())

@@ -5,6 +5,8 @@ import onnx
 import pytest
 
 from onnxopt.analysis.cost.processors import PROCESSORS
+from onnxopt.optimizer import lowering, selection
+from onnxopt.targets.ort_cpu import probe
 from tests.passes.programs import program
 from tests.quantization.models import MLP, kernels, named, noise, normal, quantized, residual, samples
 from tests.support import ops, parse
@@ -152,6 +154,22 @@ def test_four_bits_give_way_to_eight_where_they_are_too_few():
     bits = sorted(name.split()[0] for name in result.quantization.forms)
     assert bits == ["int4", "int8"]
     assert noise(model, result, samples(1, 256, count=2, first=50)) < 0.05
+
+
+@pytest.mark.parametrize(("is_slower", "form"), [(True, "int8"), (False, "int4")])
+def test_four_bits_stay_only_if_they_are_timed_faster(is_slower, form, monkeypatch):
+    timed = []
+
+    def timer(job, model, other):
+        timed.extend(ops(onnx.load(file))["MatMulNBits"] for file in (model, other))
+        return is_slower
+
+    monkeypatch.setattr(lowering, "_is_slower", timer)
+    monkeypatch.setattr(probe, "host_rates", lambda workspace: PROCESSORS["avx512"])
+    monkeypatch.setattr(selection, "_obstacle", lambda *arguments: "the test times nothing")
+    result = quantized("x[1,512]: MatMul(x, W[512,512])", samples(1, 512), "int4", max_error=0.5, processor=None)
+    assert [name.split()[0] for name in result.quantization.forms] == [form]
+    assert timed == [1, 0]
 
 
 def lstm(directions=1, lengths="", outputs="y, h, c"):

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -25,6 +27,7 @@ from onnxopt.session import Workspace
 
 # The share of the allowed squared error that a choice may use. Other inputs will do somewhat worse than ours.
 _SHARE = 0.8
+_MOST_FOR_CHANGED_DECISIONS = 1.4
 _BLAME_OPERATIONS = 7e11  # for the runs that measure each site's error, which take about 10 s
 _OPERATIONS_PER_BYTE = 8  # that take as long as loading weights, which is most of a decoder's step
 _CRITICAL = 0.3  # of the worst output's error
@@ -45,8 +48,21 @@ def used(outputs: Sequence[Quality], request: Request) -> Array:
         cosines = [part for part in output.worst if part.measure == "cosine"]
         others = [part for part in output.worst if part.measure != "cosine"]
         shares.append(request.used(replace(output, agreement=None, overlap=None, worst=cosines)))
-        shares.append(request.used(replace(output, error=0, cosine=None, worst=others)))
+        shares.append(_used_by_decisions(replace(output, error=0, cosine=None, worst=others), request))
     return np.array(shares)
+
+
+def _used_by_decisions(output: Quality, request: Request) -> float:
+    """Changed decisions fail a trial, but where the overlap is known, it says by how much.
+
+    Among seven rows, one changed decision is five times the allowed error. Yet a little less noise may undo it.
+    """
+    share = request.used(output)
+    if output.overlap is None:
+        return share
+    overlaps = [part for part in output.worst if part.measure == "overlap"]
+    by_overlap = request.used(replace(output, agreement=None, worst=overlaps))
+    return max(by_overlap, min(share, _MOST_FOR_CHANGED_DECISIONS))
 
 
 class Choice(FormCosts, Problem):
@@ -88,9 +104,19 @@ class Choice(FormCosts, Problem):
         return moves
 
     def best_so_far(self) -> Levels:
-        """The cheapest choice that has passed a trial. All sites are at the top if none has."""
+        """The cheapest choice without optional forms that has passed a trial. All sites are at the top if none has."""
         passed = [levels for levels, errors in self._trials.items() if errors.max() <= 1]
-        return min(passed, key=self._cost, default=tuple(self.heights))
+        usual = [levels for levels in passed if not any(form.is_optional for form in self.forms(levels).values())]
+        return min(usual, key=self._cost, default=tuple(self.heights))
+
+    @contextlib.contextmanager
+    def saved(self, levels: Levels) -> Iterator[Path]:
+        """Within the block, a file holds the model with these forms."""
+        with contextlib.ExitStack() as files:
+            with tentatively(self._model):
+                self._quantizer.write(self.forms(levels), self._rounding)
+                file = files.enter_context(self._workspace.saved(self._model))
+            yield file
 
     def trial(self, levels: Levels) -> Array:
         if levels not in self._trials:
@@ -99,14 +125,12 @@ class Choice(FormCosts, Problem):
 
     def _tried(self, levels: Levels) -> Array:
         title = f"Measuring the error in {self._request.precision}, trial {len(self._trials) + 1}"
-        with tentatively(self._model):
-            self._quantizer.write(self.forms(levels), self._rounding)
-            with self._workspace.saved(self._model) as file:
-                spec = RunSpec(file, title, optimize=True, unfused_qdq=self._is_simulated)
-                errors = used(self._in_trials.measure(spec, self._workspace), self._request) / _SHARE
-                if errors.max() > 1:
-                    return errors
-                self.held_back[levels] = self._held_back.measure(spec, self._workspace)
+        with self.saved(levels) as file:
+            spec = RunSpec(file, title, optimize=True, unfused_qdq=self._is_simulated)
+            errors = used(self._in_trials.measure(spec, self._workspace), self._request) / _SHARE
+            if errors.max() > 1:
+                return errors
+            self.held_back[levels] = self._held_back.measure(spec, self._workspace)
         return np.maximum(errors, used(self.held_back[levels], self._request) / _SHARE)
 
     def _rounding(self, done: float) -> None:

@@ -169,7 +169,7 @@ class Products:
         for bits, price in itertools.product({variant.scheme.grid.bits for variant in variants}, _PRICES):
             same_width = (variant for variant in variants if variant.scheme.grid.bits == bits)
             best[min(same_width, key=lambda variant: math.log(variant.noise) + price * variant.ns / float_ns)] = None
-        return sorted(best, key=lambda variant: -variant.noise)
+        return sorted(best, key=lambda variant: (not variant.scheme.is_optional, -variant.noise))
 
     def _variants(self, schemes: Sequence[Scheme]) -> list[_Variant]:
         """Scales come from half of the samples and errors from the rest, or small channels would look safe."""

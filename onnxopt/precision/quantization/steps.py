@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from onnxopt.precision.quantization.results import Quantization
 from onnxopt.precision.quantization.samples import of_each_kind, split
 from onnxopt.precision.quantization.sites import Site, stored
 from onnxopt.precision.request import Request
-from onnxopt.precision.search import Levels, fastest, search
+from onnxopt.precision.search import Levels, fastest, search, search_below_starts
 from onnxopt.precision.validation import IGNORED, NAMED, NEEDED, Kept, ValidationSet
 from onnxopt.runtime.answers import Coverage
 from onnxopt.runtime.isolation import Step
@@ -36,6 +36,9 @@ _MOST_IN_A_TRIAL = 32  # of the calibration samples
 _CONTRIB = "com.microsoft::"
 _TOO_LATE = "the --budget ran out before any choice had stayed inside the bound"
 _INTERRUPTED = "Quantizing was interrupted."
+
+IsSlower = Callable[[Path, Path], bool]
+"""Times two models, and says whether the first is slower than the second."""
 
 
 class _Prepared(NamedTuple):
@@ -60,7 +63,7 @@ class Quantizing:
         self._session, self._is_simulated = session, is_simulated
         self._held_back: ValidationSet | None = None
 
-    def quantize(self, quantizer: Quantizer, deadline: Deadline) -> Quantization:
+    def quantize(self, quantizer: Quantizer, deadline: Deadline, is_slower: IsSlower | None) -> Quantization:
         """Edit the model in place, unless the result says that this was abandoned."""
         model, request = quantizer.model, self._request
         calibration, held_back = split(self._generator.given.merged())
@@ -80,7 +83,7 @@ class Quantizing:
             quantizer, [offer for offer in offers if offer.forms], borders, in_trials,
             self._held_back, request, self._session, is_simulated=self._is_simulated,
         )  # fmt: skip
-        levels, stopped = self._search(choice, deadline)
+        levels, stopped = self._search(choice, deadline, is_slower)
         chosen, paying = choice.forms(levels), choice.forms(fastest(choice))
         result = Quantization(
             precision=request.precision,
@@ -135,11 +138,11 @@ class Quantizing:
         accepted = Dataset(tuple(entry for entry in calibration.entries if entry.file not in refused))
         return _Prepared(observed, offers, borders, everything, accepted)
 
-    def _search(self, choice: Choice, deadline: Deadline) -> tuple[Levels, str]:
+    def _search(self, choice: Choice, deadline: Deadline, is_slower: IsSlower | None) -> tuple[Levels, str]:
         """The best choice, and what stopped the search early, if anything. Ctrl-C with nothing to keep is passed on."""
         try:
             with deadline.enforced(self._session):
-                return search(choice), ""
+                return _with_optional_forms(choice, search(choice), is_slower), ""
         except OutOfTime:
             return choice.best_so_far(), "The --budget ran out."
         except KeyboardInterrupt:
@@ -154,6 +157,15 @@ class Quantizing:
             trial = RunSpec(file, "Measuring the result's error", optimize=True, unfused_qdq=self._is_simulated)
             outputs = self._held_back.measure(trial, self._session)
         return outputs if all(self._request.used(output) <= 1 for output in outputs) else None
+
+
+def _with_optional_forms(choice: Choice, usual: Levels, is_slower: IsSlower | None) -> Levels:
+    """Four bits where the bound has room for them, unless the model then runs slower than with eight."""
+    levels = search_below_starts(choice, usual)
+    if levels == usual or is_slower is None:
+        return levels
+    with choice.saved(levels) as with_them, choice.saved(usual) as without_them:
+        return usual if is_slower(with_them, without_them) else levels
 
 
 def _warnings(given: Dataset, validation: ValidationSet) -> Iterator[str]:
