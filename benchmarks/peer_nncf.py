@@ -21,6 +21,8 @@ from ort_probe import Feed, ort
 
 MAX_DROP = 0.01
 RANKING_SAMPLES = 4
+NO_SMOOTHING = nncf.AdvancedSmoothQuantParameters(matmul=-1)
+"""With its SmoothQuant, minilm starts from a cosine of 0.59 and not 0.93, and accuracy control cannot undo that."""
 
 
 def load(model: onnx.ModelProto) -> ort.InferenceSession:
@@ -50,6 +52,7 @@ def main(source: Path, target: Path, folder: Path) -> None:
         max_drop=MAX_DROP,
         model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
         subset_size=len(samples),
+        advanced_quantization_parameters=nncf.AdvancedQuantizationParameters(smooth_quant_alphas=NO_SMOOTHING),
         advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(
             ranking_subset_size=RANKING_SAMPLES
         ),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,17 +15,21 @@ from onnxopt.optimizer.measuring import Measurer
 from onnxopt.options import QUANTIZED
 from onnxopt.precision.half import conversion
 from onnxopt.precision.half.recast import tentatively
+from onnxopt.precision.quantization import outliers
 from onnxopt.precision.quantization.costs import FormCosts
 from onnxopt.precision.quantization.deadline import Deadline
 from onnxopt.precision.quantization.forms import Quantizer
 from onnxopt.precision.quantization.observing import observe
 from onnxopt.precision.quantization.results import Quantization
+from onnxopt.precision.quantization.samples import of_each_kind, split
 from onnxopt.precision.quantization.steps import Quantizing
 from onnxopt.precision.request import Request
 from onnxopt.precision.search import fastest
+from onnxopt.precision.validation import NAMED
 from onnxopt.runtime import ort
 from onnxopt.runtime.runner import RunError
 
+_SAMPLES_FOR_OUTLIERS = 4
 _LEAST_UNBOUNDED_SPEEDUP = 1.15
 """The bound takes some of it back, and so do the passes that fp32 would get."""
 
@@ -57,6 +62,8 @@ def _quantized(job: Job, exact: Candidate) -> Candidate:
     quantizer = _quantizer(job, candidate)
     if hopeless := _if_hopeless(job, candidate, quantizer):
         return replace(candidate, quantization=hopeless)
+    if narrow := _split_outliers(job, quantizer):
+        quantizer = _quantizer(job, candidate, narrow)
     quantizing = Quantizing(exact.file, job.generator, job.request, job.session, is_simulated=target.compiles)
     result = quantizing.quantize(quantizer, deadline, functools.partial(_is_slower, job) if is_timed else None)
     if result.wide and not result.abandoned:
@@ -64,11 +71,24 @@ def _quantized(job: Job, exact: Candidate) -> Candidate:
     return replace(candidate, quantization=result)
 
 
-def _quantizer(job: Job, candidate: Candidate) -> Quantizer:
+def _quantizer(job: Job, candidate: Candidate, outlier_products: Sequence[graph.Node] = ()) -> Quantizer:
     model, target = candidate.model, candidate.plan.destination
     Shapes(model)
-    kept = {node for node in model.graph.walk() if graph.label(node) in target.kept}
+    kept = {node: NAMED for node in model.graph.walk() if graph.label(node) in target.kept}
+    kept |= dict.fromkeys(outlier_products, outliers.REASON)
     return target.quantizer()(model, target.processor, job.request.precision, kept, job.session.example_sizes())
+
+
+def _split_outliers(job: Job, quantizer: Quantizer) -> list[graph.Node]:
+    """The new products that stay in floats. Outliers show on any few samples."""
+    blocks = outliers.find_blocks(quantizer) if quantizer.splits_outliers else []
+    calibration, _ = split(job.generator.given.merged())
+    few = of_each_kind(calibration, _SAMPLES_FOR_OUTLIERS)
+    try:
+        seen, _ = observe(quantizer.model, (block.down.probe for block in blocks), few, job.session)
+    except RunError:  # calibration fails too, and says why
+        return []
+    return outliers.split_blocks(quantizer, blocks, seen)
 
 
 def _is_slower(job: Job, model: Path, other: Path) -> bool:
@@ -96,7 +116,7 @@ def _if_hopeless(job: Job, candidate: Candidate, quantizer: Quantizer) -> Quanti
 
 
 def _unbounded_speedup(job: Job, unquantized: Path, quantizer: Quantizer) -> float | None:
-    seen, _ = observe(quantizer, job.generator.given[:1], job.session)
+    seen, _ = observe(quantizer.model, quantizer.probes(), job.generator.given[:1], job.session)
     costs = FormCosts(quantizer.offers(seen), quantizer.borders(seen), quantizer.size_worth)
     if not (forms := costs.forms(fastest(costs))):
         return None

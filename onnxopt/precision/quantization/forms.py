@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -141,7 +141,7 @@ class Border(NamedTuple):
 
 
 class Quantizer(abc.ABC):
-    """A target's forms for one typed model. No site has a node that is `kept`."""
+    """A target's forms for one typed model. No site has a node that is `kept`, each for its reason."""
 
     opsets: ClassVar[Mapping[str, int]]
     """The precisions that it has forms for, each with the least opset that can express them."""
@@ -149,16 +149,18 @@ class Quantizer(abc.ABC):
     """The precision of the rest, which the model has been converted to."""
     enters_subgraphs: ClassVar[bool] = False
     """Whether its forms may stand in the branches of an If and in the body of a Loop."""
+    splits_outliers: ClassVar[bool] = False
+    """Whether it pays to compute a block's outlier neurons apart, in a few more nodes."""
 
     def __init__(
-        self, model: Model, processor: Processor, precision: str, kept: Collection[Node], sizes: Mapping[str, int]
+        self, model: Model, processor: Processor, precision: str, kept: Mapping[Node, str], sizes: Mapping[str, int]
     ) -> None:
         self.model, self.processor, self.precision, self.kept = model, processor, precision, kept
         self.sizes = sizes
         """The example sizes that the user plans for, which may be larger than those of the samples."""
         self.dtype = TensorProto.FLOAT if self.around == "fp32" else TensorProto.FLOAT16
         self.graphs = list(exposable_graphs(model.graph)) if self.enters_subgraphs else [model.graph]
-        found = find_sites(self.graphs, self.dtype)
+        found = find_sites(self.graphs, self.dtype, kept)
         self.sites = [site for site in found if not any(node in kept for node in site.nodes)]
         self.padded = padded_values(model.graph)
         """The activations whose padded rows may hold anything. Such a row must not affect another row's step."""
@@ -179,11 +181,11 @@ class Quantizer(abc.ABC):
 
     def product_groups(self, seen: Observations) -> list[dict[Site, Statistics]]:
         """The sites of products that have usable statistics, in groups that share weights."""
-        statistics = {site: self._statistics(site, seen) for site in self.sites if site.is_product}
+        statistics = {site: self.statistics(site, seen) for site in self.sites if site.is_product}
         usable = [site for site, found in statistics.items() if found.is_usable]
         return [{site: statistics[site] for site in group} for group in sharing_weights(usable)]
 
-    def _statistics(self, site: Site, seen: Observations) -> Statistics:
+    def statistics(self, site: Site, seen: Observations) -> Statistics:
         """Those of its activation, without what padded rows may have added."""
         statistics = seen[site.probe]
         return statistics.without_padding() if site.x in self.padded else statistics

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from onnxopt.data.dataset import Dataset, Stored
-from onnxopt.graph import Builder, Value
+from onnxopt.graph import Builder, Model, Value
 from onnxopt.precision.expose import expose
 from onnxopt.precision.half.recast import tentatively
 from onnxopt.precision.quantization.calibration import Watch, calibrate
-from onnxopt.precision.quantization.forms import Observations, Quantizer
+from onnxopt.precision.quantization.forms import Observations
 from onnxopt.precision.quantization.statistics import Probe
 from onnxopt.session import Session
 
 
-def observe(quantizer: Quantizer, samples: Dataset, session: Session) -> tuple[Observations, dict[Stored, str]]:
+def observe(
+    model: Model, wanted: Iterable[Probe], samples: Dataset, session: Session
+) -> tuple[Observations, dict[Stored, str]]:
     """Also returns a warning for each sample that the model refuses."""
-    model, probes = quantizer.model, list(dict.fromkeys(quantizer.probes()))
+    probes = list(dict.fromkeys(wanted))
     if not probes:
         return {}, {}
     with tentatively(model):

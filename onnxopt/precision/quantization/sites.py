@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -129,10 +129,10 @@ def bias(projection: Projection) -> Array:
     return vector.astype(np.float32)
 
 
-def find_sites(graphs: Iterable[Graph], dtype: int) -> list[Site]:
+def find_sites(graphs: Iterable[Graph], dtype: int, kept: Container[Node]) -> list[Site]:
     """The tables, and the products of one float type, in these graphs. The types must be inferred."""
     weights = _Weights()
-    return [site for graph in graphs for site in _sites_in(graph, dtype, weights)]
+    return [site for graph in graphs for site in _sites_in(graph, dtype, kept, weights)]
 
 
 def sharing_weights(sites: Iterable[Site]) -> list[list[Site]]:
@@ -166,7 +166,7 @@ class _Weights:
         return weight
 
 
-def _sites_in(graph: Graph, dtype: int, weights: _Weights) -> Iterator[Site]:
+def _sites_in(graph: Graph, dtype: int, kept: Container[Node], weights: _Weights) -> Iterator[Site]:
     products: dict[Value, list[Projection]] = {}
     lookups: dict[Value, list[Node]] = {}
     for node in graph.sorted():
@@ -174,7 +174,7 @@ def _sites_in(graph: Graph, dtype: int, weights: _Weights) -> Iterator[Site]:
             lookups.setdefault(node.inputs[0], []).append(node)
         elif (projection := _projection(node, dtype)) and projection.is_conv:
             yield _site_of([projection], weights)
-        elif projection and projection.weight.size >= _LEAST_PRODUCT:
+        elif projection and projection.weight.size >= _LEAST_PRODUCT and node not in kept:
             products.setdefault(projection.x, []).append(projection)
     for projections in products.values():
         yield _site_of(projections, weights)

@@ -23,7 +23,7 @@ from onnxopt.precision.quantization.samples import of_each_kind, split
 from onnxopt.precision.quantization.sites import Site, stored
 from onnxopt.precision.request import Request
 from onnxopt.precision.search import Levels, fastest, search, search_below_starts
-from onnxopt.precision.validation import IGNORED, NAMED, NEEDED, Kept, ValidationSet
+from onnxopt.precision.validation import IGNORED, NEEDED, Kept, ValidationSet
 from onnxopt.runtime.answers import Coverage
 from onnxopt.runtime.isolation import Step
 from onnxopt.runtime.quality import Quality
@@ -120,7 +120,7 @@ class Quantizing:
     def _prepare(self, quantizer: Quantizer, calibration: Dataset, held_back: Dataset) -> _Prepared:
         """Calibrate, and then round the weights for the first trial while the child collects the exact answers."""
         session = self._session
-        observed, refused = observe(quantizer, calibration, session)
+        observed, refused = observe(quantizer.model, quantizer.probes(), calibration, session)
         given = (of_each_kind(calibration, _MOST_IN_A_TRIAL) + held_back).distinct()
         generator = replace(self._generator, given=given, sizes={})
         coverage = Coverage(repeats_all=False, optimize=True)
@@ -211,7 +211,7 @@ def _why_no_site(node: Node, quantizer: Quantizer) -> str | None:
     if node.op not in ("MatMul", "Gemm", "Conv", "ConvTranspose", "LSTM", "GRU", "RNN") or not stored(node.inputs[1]):
         return None
     if node in quantizer.kept:
-        return NAMED
+        return quantizer.kept[node]
     if node.graph not in quantizer.graphs:
         return "it is inside a branch or a loop"
     if node.output.dtype != quantizer.dtype:

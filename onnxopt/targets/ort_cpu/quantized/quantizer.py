@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import ClassVar
 
 from onnxopt.analysis.cost.processors import Processor
@@ -26,9 +26,10 @@ _MOBILE_SHARE = 0.2  # of the convolutions, that are depthwise
 class CpuQuantizer(Quantizer):
     opsets: ClassVar = {"int8": 11, "int4": 11}
     enters_subgraphs = True
+    splits_outliers = True
 
     def __init__(
-        self, model: Model, processor: Processor, precision: str, kept: Collection[Node], sizes: Mapping[str, int]
+        self, model: Model, processor: Processor, precision: str, kept: Mapping[Node, str], sizes: Mapping[str, int]
     ) -> None:
         super().__init__(model, processor, precision, kept, sizes)
         self.sites += transposed_sites(self.graphs, kept)
