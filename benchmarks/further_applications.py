@@ -130,10 +130,19 @@ class Search(Application):
         return float(np.mean([ours[0] in theirs[:2] for theirs, ours in zip(original, answers, strict=True)]))
 
 
-class Objects(Finding, FromOptimum):
-    """DETR, on parts of photographs at 480 pixels."""
+class Objects(Finding):
+    """DETR, on parts of photographs at 320 pixels."""
 
-    repo, task, least, sure, tests = "facebook/detr-resnet-50", "object-detection", 0.95, 0.9, 32
+    least, sure = 0.95, 0.9
+    side = 320
+
+    def ship(self, folder: Path) -> None:
+        import torch
+        from trained_vision_speech import Detector
+
+        model, example = Detector("facebook/detr-resnet-50").eval(), torch.zeros(1, 3, self.side, self.side)
+        names = {"input_names": ["pixels"], "output_names": ["logits", "boxes"]}
+        torch.onnx.export(model, (example,), folder / "model.onnx", dynamo=False, **names)
 
     @functools.cached_property
     def photos(self) -> list[Any]:
@@ -148,14 +157,13 @@ class Objects(Finding, FromOptimum):
 
     def load(self, models: Path) -> Answerer:
         from PIL import Image
-        from transformers import DetrImageProcessor
+        from trained import IMAGENET
 
-        session = ort.InferenceSession(str(models / "model.onnx"))
-        processor = DetrImageProcessor.from_pretrained(models, size={"shortest_edge": 480, "longest_edge": 640})
+        session, (mean, spread) = ort.InferenceSession(str(models / "model.onnx")), IMAGENET
 
         def detect(item: Path) -> list[Any]:
-            pixels = processor(Image.open(item), return_tensors="np")["pixel_values"]
-            (logits,), (boxes,) = session.run(["logits", "pred_boxes"], {"pixel_values": pixels})
+            pixels = (np.asarray(Image.open(item).resize((self.side, self.side))) / 255 - mean) / spread
+            (logits,), (boxes,) = session.run(None, {"pixels": pixels.transpose(2, 0, 1)[None].astype(np.float32)})
             scores = (np.exp(logits) / np.exp(logits).sum(1, keepdims=True))[:, :-1]
             corners = np.hstack([boxes[:, :2] - boxes[:, 2:] / 2, boxes[:, :2] + boxes[:, 2:] / 2])
             found = zip(scores.argmax(1).tolist(), scores.max(1).tolist(), corners.tolist(), strict=True)
