@@ -129,8 +129,8 @@ def bias(projection: Projection) -> Array:
     return vector.astype(np.float32)
 
 
-def find_sites(graphs: Iterable[Graph], dtype: int, kept: Container[Node]) -> list[Site]:
-    """The tables, and the products of one float type, in these graphs. The types must be inferred."""
+def find_sites(graphs: Iterable[Graph], dtype: int, kept: Container[Node] = ()) -> list[Site]:
+    """The tables, and the products of one float type that are not kept, in these graphs. The types must be inferred."""
     weights = _Weights()
     return [site for graph in graphs for site in _sites_in(graph, dtype, kept, weights)]
 

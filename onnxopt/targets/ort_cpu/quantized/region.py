@@ -35,6 +35,8 @@ from onnxopt.targets.ort_cpu.quantized.spare_channels import spare_channels
 _CONVERSION_PASSES = 2.5  # a change of type, of layout and of the channels' scales
 _DEPTHWISE_EFFORT = 3  # of a dense kernel's time for the same arithmetic, in either type
 _STRENGTH = 0.6  # of the smoothing before a dense convolution
+_STRENGTH_ON_LARGE_MAPS, _LARGE_MAP = 1.25, 3000
+"""A channel's peak over so many positions is seldom exceeded by much, so its range can end there."""
 _POOL_HEADROOM = 2  # a sample gives a global pool only one row, so new inputs often exceed its peaks
 _LEAST_GAIN = 0.5  # of a depthwise filter, relative to the median
 _LONGEST_BLOCK = 5
@@ -202,7 +204,9 @@ class Region:
             return np.asarray(scale / np.median(scale), np.float32)
         magnitudes = (abs(projection.matrices(projection.weight.array())).max(2) for projection in dense)
         relative = [(each / (each.max(1, keepdims=True) + 1e-30)).max(0) for each in magnitudes]
-        return balance(reach, np.max(relative, 0), _STRENGTH * trust)
+        is_large = min(statistics[value].rows for value in family) >= _LARGE_MAP
+        strength = _STRENGTH_ON_LARGE_MAPS if is_large else _STRENGTH
+        return balance(reach, np.max(relative, 0), min(strength * trust, 1))
 
     def _offer(self, site: Site, statistics: Mapping[Value, Statistics]) -> Offer:
         projection, x, y = site.projections[0], site.x, site.results[0]
