@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 
 import onnxopt
-from onnxopt.commands.folders.results import overall_speedup
+from onnxopt.commands.folders.results import ModelResult, Timed, overall_speedup
 from onnxopt.optimizer import selection
 from onnxopt.precision.quantization import steps
 from onnxopt.runtime import turns
@@ -92,8 +92,13 @@ def test_the_inputs_that_compare_saves_are_private(samples):
 
 
 def test_the_applications_gain_is_weighted_by_time():
-    assert overall_speedup([9, 1, 0], [3, 1, None]) == 2.5
-    assert overall_speedup([9, 1], [3, None]) is None
+    def speedup(*models):
+        results = [ModelResult(name="m", result=timed, calls=calls, recorded_seconds=1) for calls, timed in models]
+        return overall_speedup(results, lambda timed: timed)
+
+    assert speedup((3, Timed(3, 3)), (1, Timed(1, 1)), (0, Timed())) == 2.5
+    assert speedup((3, Timed(3, 3)), (1, Timed(None, 1))) == 1.5  # by the recorded times
+    assert speedup((3, Timed(3, 3)), (1, Timed(1, None))) is None
 
 
 @pytest.mark.parametrize("folder", ["models", "fast"])

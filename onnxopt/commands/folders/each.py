@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 from onnxopt.commands.folders.listing import Listing, Models, is_folder, list_models
 from onnxopt.commands.folders.members import Member, members_of
 from onnxopt.commands.folders.output import staged
-from onnxopt.commands.folders.results import NO_SAMPLES, FolderResult, ModelResult, merged_warnings, overall_speedup
+from onnxopt.commands.folders.results import (
+    NO_SAMPLES,
+    FolderResult,
+    ModelResult,
+    Timed,
+    merged_warnings,
+    overall_speedup,
+)
 from onnxopt.errors import BackendUnavailableError, InputError, OnnxoptError
 from onnxopt.options import StrPath
 from onnxopt.runtime.isolation import labelled
@@ -68,11 +75,12 @@ def bench_folders(first: StrPath, second: StrPath | None = None, **arguments: An
 
     _require_folders(first, *other_folders)
     result = _for_each(list_models(first, ignored=other_folders), arguments, bench_one, needs_samples=True)
-    used = [model for model in result.models if model.calls]
-    totals = [model.result.overall if model.result else None for model in used]
-    times = [(model.calls or 0) * (total.before_ms if total else 1) for model, total in zip(used, totals, strict=True)]
-    speedup = overall_speedup(times, [total.speedup if total else None for total in totals])
+    speedup = overall_speedup(result.models, _timed)
     return replace(result, output=None if second is None else Path(second), speedup=speedup)
+
+
+def _timed(result: BenchResult | None) -> Timed:
+    return Timed(result.overall.before_ms, result.overall.speedup) if result and result.overall else Timed()
 
 
 def build_folder(models: Models, output: StrPath, **arguments: Any) -> FolderResult[BuildResult]:

@@ -22,6 +22,7 @@ from onnxopt.commands.folders.results import (
     OUTSIDE_METRIC,
     ModelResult,
     OptimizedFolder,
+    Timed,
     merged_warnings,
     overall_speedup,
 )
@@ -82,7 +83,7 @@ def optimize_folder(models: Models, output: Path | None, options: ApplicationOpt
         input=listing.root,
         output=output,
         models=results,
-        speedup=_application_speedup(results),
+        speedup=overall_speedup(results, _timed),
         warnings=[*notes, *_warnings(results)],
         seconds=time.perf_counter() - started,
         target=options.target,
@@ -210,13 +211,9 @@ def _model_result(
     return member.with_result(_saved_at(outcome.result, output / member.name), problem)
 
 
-def _application_speedup(models: Sequence[ModelResult[OptimizeResult]]) -> float | None:
-    """Each model counts by its recorded calls, at the time that was measured here or else at the recorded time."""
-    used = [model for model in models if model.calls]
-    gains = [model.result.gain if model.result else None for model in used]
-    measured = [(model.calls or 0) * ((gain and gain.before_ms) or 0) for model, gain in zip(used, gains, strict=True)]
-    seconds = measured if all(measured) else [model.recorded_seconds or 0 for model in used]
-    return overall_speedup(seconds, [gain.speedup if gain else 1.0 for gain in gains])
+def _timed(result: OptimizeResult | None) -> Timed:
+    """A model with no result was copied unchanged."""
+    return Timed(result.gain.before_ms, result.gain.speedup) if result else Timed(speedup=1.0)
 
 
 def _warnings(models: Sequence[ModelResult[OptimizeResult]]) -> list[str]:

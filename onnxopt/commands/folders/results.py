@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from onnxopt.optimizer.results import MetricCheck, OptimizeResult
 
@@ -65,10 +65,24 @@ class OptimizedFolder(FolderResult[OptimizeResult]):
         return tuple(found)
 
 
-def overall_speedup(seconds: Sequence[float], speedups: Sequence[float | None]) -> float | None:
-    """The speedup of models that took these times before. It is None if that of one which took any time is unknown."""
+class Timed(NamedTuple):
+    """What is known of one call of a model."""
+
+    before_ms: float | None = None
+    speedup: float | None = None
+
+
+def overall_speedup(models: Sequence[ModelResult[R]], timed: Callable[[R | None], Timed]) -> float | None:
+    """Each model counts by its recorded calls, at the time that was measured here or else at the recorded time.
+
+    It is None if the speedup of a model that took any time is unknown.
+    """
+    used = [model for model in models if model.calls]
+    calls = [timed(model.result) for model in used]
+    measured = [(model.calls or 0) * (call.before_ms or 0) for model, call in zip(used, calls, strict=True)]
+    times = measured if all(measured) else [model.recorded_seconds or 0 for model in used]
     before = after = 0.0
-    for time, speedup in zip(seconds, speedups, strict=True):
+    for time, (_, speedup) in zip(times, calls, strict=True):
         if not time:
             continue
         if speedup is None:
