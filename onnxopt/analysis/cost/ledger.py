@@ -52,8 +52,8 @@ class _Entry(NamedTuple):
 
 
 def _signature(node: Node) -> Hashable:
-    """The types that a node works on, which inference may refine without any edit."""
-    return tuple([value.type for value in (*node.inputs, *node.outputs)])
+    """What a node's work depends on. Inference may refine the types without any edit."""
+    return tuple([(value, value.type, value.const is None) for value in (*node.inputs, *node.outputs)])
 
 
 def _on_edited_edges(edits: Iterable[tuple[Node, int, Value]]) -> dict[Node, None]:
@@ -181,7 +181,7 @@ class Ledger:
         return entry.signature != _signature(node)
 
     def _reprice(self, stale: dict[Node, None], remeasure: bool) -> None:
-        """Price these nodes, and the readers of each whose state changes. `remeasure` also counts their work again."""
+        """Price these nodes, and the readers of each whose state changes. `remeasure` also looks for changed work."""
         queue = deque(stale)
         while queue:
             node = queue.popleft()
@@ -203,7 +203,8 @@ class Ledger:
             return False
         if old and node.ports > _MOST_PORTS:
             return False
-        new = self._entry(node, None if remeasure else old)
+        has_changed = remeasure and old and old.signature != _signature(node)
+        new = self._entry(node, None if has_changed else old)
         if old and new.has_price_of(old):
             return False
         self._store(node, old, new)
