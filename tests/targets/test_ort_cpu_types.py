@@ -57,6 +57,15 @@ def test_weights_stay_signed_for_vnni_only_in_a_model_that_needs_it_already():
     assert TensorProto.UINT8 in weight_types(optimized(model, target="ort-cpu"))
 
 
+@pytest.mark.parametrize(("axis", "becomes_unsigned"), [(0, False), (-2, False), (1, True)])
+def test_weights_with_a_step_for_each_row_are_kept_from_the_integer_kernel(axis, becomes_unsigned):
+    text = f"x[4,16]: a = {PAIR.format('x', 0.03, -5)}; Add(a, MatMul(a, DequantizeLinear<axis={axis}>(m, steps, z)))"
+    model = program(text, m=GENTLE[..., 0, 0], steps=np.geomspace(0.001, 0.1, 16, dtype="f"), z=np.zeros(16, np.int8))
+    result, feed = rewritten(model), {"x": np.random.default_rng(0).normal(size=(4, 16)).astype("f")}
+    assert (TensorProto.UINT8 in {tensor.data_type for tensor in result.graph.initializer}) == becomes_unsigned
+    np.testing.assert_allclose(session(result, fused=True).run(None, feed), session(model).run(None, feed), atol=1e-3)
+
+
 def saturating_kernels(model, folder):
     """How many of the runtime's kernels have int8 weights of which a pair, times 255, may not fit 16 bits."""
     runtime_kernels(model, folder)

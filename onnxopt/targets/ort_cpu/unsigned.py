@@ -19,7 +19,7 @@ from onnx import TensorProto
 
 from onnxopt.analysis import walks
 from onnxopt.graph import Array, Node, NotConstant, Tensor, Value
-from onnxopt.ops import QUANTIZERS, operator
+from onnxopt.ops import QUANTIZERS, axis_of, operator
 from onnxopt.passes.rules import Refusal, Rewrite, Rewriter, rule
 
 _OFFSET = 128
@@ -47,6 +47,8 @@ def as_unsigned(node: Node, rw: Rewriter) -> Rewrite:
         return Refusal("the integers themselves are read")
     if _runs_unsigned(quantized):
         return Refusal("the runtime converts an activation with one reader itself")
+    if any(map(_has_steps_by_row, _products_beside(node))):
+        return Refusal("the integer kernel would take the scales of the weights' rows for those of their columns")
     signed = [quantized]
     for codes in signed:
         for operand in _unsafe_operands(codes):
@@ -157,16 +159,27 @@ def _beyond(start: Iterable[Node | None], step: Callable[[Node], Iterable[Node |
     return [node for node in reached if not is_passed(node)]
 
 
+def _products_beside(quantize: Node) -> list[Node]:
+    """Those that make or read a quantized activation."""
+    nodes = (*_beyond([quantize], _makers, *QUANTIZERS), *_beyond([quantize], walks.readers, *QUANTIZERS))
+    return [node for node in nodes if node.op in _PRODUCTS]
+
+
+def _has_steps_by_row(product: Node) -> bool:
+    dequantize = product.inputs[1].made_by("DequantizeLinear") if product.op == "MatMul" else None
+    if not dequantize or dequantize.inputs[1].shape in ((), (1,)):
+        return False
+    return axis_of(dequantize, default=1) != dequantize.output.rank - 1
+
+
 def _unsafe_operands(codes: Value) -> Iterator[Value]:
-    """The right operands that could saturate, in the products that make or read a quantized activation.
+    """The right operands that could saturate, in the products beside a quantized activation.
 
     They are the integers where there are any. The runtime itself rounds float weights between two quantizers to int8.
     """
     if not (quantize := codes.producer) or _is_fixed(codes):
         return
-    for product in (*_beyond([quantize], _makers, *QUANTIZERS), *_beyond([quantize], walks.readers, *QUANTIZERS)):
-        if product.op not in _PRODUCTS:
-            continue
+    for product in _products_beside(quantize):
         weights = product.inputs[1]
         sources = [node for node in _beyond([weights.producer], _makers) if node.op == "DequantizeLinear"]
         for dequantize in sources:
