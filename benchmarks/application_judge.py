@@ -71,10 +71,10 @@ def race(application: Application, before: Answerer, after: Answerer, items: lis
     before(items[0]), after(items[0])
     for item in items:
         for side, answerer in enumerate((before, after)):
-            Watch.seconds, start = 0.0, time.process_time()
+            Watch.seconds, start = 0.0, Watch.clock()
             answers[side].append(answerer(item))
             inside[side] += Watch.seconds
-            whole[side] += time.process_time() - start
+            whole[side] += Watch.clock() - start
     quality = application.quality(items, *answers)
     return {"speedup": inside[0] / inside[1], "whole": whole[0] / whole[1], "quality": quality}
 
@@ -107,10 +107,13 @@ def main(known: dict[str, Application], script: str) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--tool", action="append", required=True)
+    parser.add_argument(
+        "--threads", type=int, default=1, help="for ONNX Runtime. More than 1 are timed by the wall clock."
+    )
     parser.add_argument("--json", type=Path, help="write every figure here")
     args = parser.parse_args()
     tools = {label: command or PEERS[label] for label, _, command in (tool.partition("=") for tool in args.tool)}
-    Watch.install()
+    Watch.install(args.threads)
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
     results: dict[str, dict[str, Row]] = {}

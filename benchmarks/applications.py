@@ -35,30 +35,34 @@ NEAR_TIE = np.log(3 / 2)
 
 
 class Watch:
-    """Holds every session to one thread, adds up the processor time inside them, and shows each call to `observer`."""
+    """Sets every session's threads, adds up the time inside them, and shows each call to `observer`."""
 
     seconds = 0.0
+    clock: Callable[[], float]
     observer: Callable[[str, dict[str, np.ndarray]], None] | None = None
 
     @classmethod
-    def install(cls) -> None:
+    def install(cls, threads: int = 1) -> None:
+        """One thread is timed by the processor's clock, and more by the wall's."""
+        cls.clock = staticmethod(time.process_time if threads == 1 else time.perf_counter)
         create, run = ort.InferenceSession.__init__, ort.InferenceSession.run
 
-        def one_thread(session: Any, model: Any, sess_options: Any = None, *args: Any, **named: Any) -> None:
+        def with_threads(session: Any, model: Any, sess_options: Any = None, *args: Any, **named: Any) -> None:
             options = sess_options or ort.SessionOptions()
-            options.intra_op_num_threads, options.log_severity_level = 1, 3
+            options.intra_op_num_threads, options.log_severity_level = threads, 3
+            options.add_session_config_entry("session.force_spinning_stop", "1")  # or it takes the next model's core
             create(session, model, options, *args, **named)
             session.stem = Path(model).stem
 
         def timed(session: Any, names: Any, feed: dict[str, np.ndarray], *args: Any, **named: Any) -> Any:
             if cls.observer:
                 cls.observer(session.stem, feed)
-            start = time.process_time()
+            start = cls.clock()
             outputs = run(session, names, feed, *args, **named)
-            cls.seconds += time.process_time() - start
+            cls.seconds += cls.clock() - start
             return outputs
 
-        ort.InferenceSession.__init__, ort.InferenceSession.run = one_thread, timed
+        ort.InferenceSession.__init__, ort.InferenceSession.run = with_threads, timed
 
 
 @functools.cache
