@@ -709,5 +709,5 @@ STEPS = {
     dilated_pool: 0.8, reducing_scatter: 0.3, leading_slice: 0.2, quantized_product: 0.6, lacking_in_tensorrt: 0.3,
     fused: 0.3, quantized_residual: 0.6, enlarged_conv: 1, odd_channels: 0.3, classes_by_pixel: 0.3,
     selected_rows: 2,
-    one_head: 0.4, decoder: 0.25, vocoder: 1,
+    one_head: 0.4, decoder: 1, vocoder: 1,
 }  # fmt: skip
