@@ -49,6 +49,8 @@ def quantization(result: Quantization) -> Section:
         calibration, held_back = plural(result.calibration_feeds, "sample"), plural(result.held_back_feeds, "sample")
         blocks.append(f"It was calibrated on {calibration}. The error was measured on {held_back} held out.")
     blocks += measures(result.outputs)
+    if result.missed_by_fastest:
+        blocks.append(Item("The fastest forms would miss these bounds:", result.missed_by_fastest))
     blocks += _by_reason("Not quantized", result.wide)
     return Section("Quantization", blocks)
 

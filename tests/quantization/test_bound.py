@@ -43,6 +43,16 @@ def test_the_site_that_causes_the_error_stays_wide(bound):
     assert 0 < noise(LOUD_AND_QUIET, result, samples(32, 256, count=2, first=50)) < 1e-3
 
 
+def test_the_report_names_the_bounds_that_hold_the_speed_back():
+    assert "would miss" not in cli(*OPTIMIZE, "--inputs", "samples", "-v").stdout
+    tight = *OPTIMIZE, "--inputs", "samples", "--bound", "cosine=0.99999"
+    missed = json.loads(cli(*tight, "--json").stdout)["quantization"]["missed_by_fastest"]
+    mean, channel = missed
+    assert mean.endswith("is under 0.99999") and "in channel" in channel and channel.endswith("is under 0.99995")
+    printed = cli(*tight, "-v").stdout
+    assert all(miss in printed for miss in missed)
+
+
 def test_a_bound_that_nothing_meets_gives_fp32():
     result = quantized(MLP, FEEDS, max_error=1e-6)
     (warning,) = result.warnings
@@ -156,7 +166,7 @@ def test_compare_judges_by_the_bounds():
     compare = "compare", "m.onnx", "m.opt.onnx", "--inputs", "samples"
     assert "Centred cosine" in cli(*compare, "-v").output
     assert cli(*compare, "--bound", "cosine=0.99").exit_code == 0
-    strict = cli(*compare, "--bound", "cosine=0.999999")
+    strict = cli(*compare, "--bound", "cosine=0.99999")
     assert (strict.exit_code, "is under 0.999999" in strict.output) == (1, True)
     (measure,) = onnxopt.compare("m.onnx", "m.opt.onnx", inputs="samples", kinds={"*": "scores"}).measures
     assert measure.rows == sum(range(20, 32))

@@ -87,6 +87,7 @@ class Choice(FormCosts, Problem):
         read_bytes = sum(offer.site.weight_bytes() for offer in offers if not offer.site.is_table)
         self._operations = max(sum(offer.operations for offer in offers) + _OPERATIONS_PER_BYTE * read_bytes, 1)
         self._trials: dict[Levels, Array] = {}
+        self._outputs: dict[Levels, list[Quality]] = {}
         self.held_back: dict[Levels, list[Quality]] = {}
 
     def cheap_moves(self, levels: Levels) -> Sequence[Move]:
@@ -109,6 +110,13 @@ class Choice(FormCosts, Problem):
         usual = [levels for levels in passed if not any(form.is_optional for form in self.forms(levels).values())]
         return min(usual, key=self._cost, default=tuple(self.heights))
 
+    def misses(self, levels: Levels) -> list[str]:
+        """The bounds that a choice which was tried misses on its worst output, in words."""
+        if levels not in self._outputs:
+            return []
+        output = max(self._outputs[levels], key=self._request.used)
+        return [f"{output.output}: {miss}" for miss in output.misses(self._request.least)]
+
     @contextlib.contextmanager
     def saved(self, levels: Levels) -> Iterator[Path]:
         """Within the block, a file holds the model with these forms."""
@@ -127,7 +135,8 @@ class Choice(FormCosts, Problem):
         title = f"Measuring the error in {self._request.precision}, trial {len(self._trials) + 1}"
         with self.saved(levels) as file:
             spec = RunSpec(file, title, optimize=True, unfused_qdq=self._is_simulated)
-            errors = used(self._in_trials.measure(spec, self._workspace), self._request) / _SHARE
+            self._outputs[levels] = self._in_trials.measure(spec, self._workspace)
+            errors = used(self._outputs[levels], self._request) / _SHARE
             if errors.max() > 1:
                 return errors
             self.held_back[levels] = self._held_back.measure(spec, self._workspace)

@@ -19,6 +19,8 @@ class Quantization:
     """How many products, convolutions and tables have each form."""
     wide: Sequence[Kept] = ()
     """The others."""
+    missed_by_fastest: Sequence[str] = ()
+    """The bounds that the fastest forms would miss, which are those to loosen for more speed."""
     outputs: Sequence[Quality] = ()
     """On the samples that were held back."""
     unmeasured: Sequence[Unmeasured] = ()

@@ -85,10 +85,12 @@ class Quantizing:
         )  # fmt: skip
         levels, stopped = self._search(choice, deadline, is_slower)
         chosen, paying = choice.forms(levels), choice.forms(fastest(choice))
+        bounds = request.least if request.bounds or request.max_error is None else None
         result = Quantization(
             precision=request.precision,
             wide=list(_unquantized(quantizer, observed, offers, paying, chosen)),
-            bounds=request.least if request.bounds or request.max_error is None else None,
+            missed_by_fastest=choice.misses(fastest(choice)) if bounds else (),
+            bounds=bounds,
             max_error=request.max_error,
             calibration_feeds=len(calibration),
             held_back_feeds=len(self._held_back.reference.cases),
