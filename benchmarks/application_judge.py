@@ -55,8 +55,8 @@ def apply(command: str, script: str, folder: Path, scratch: Path) -> Path:
     source, output = Path(shutil.copytree(folder / "models", scratch / "in")), scratch / "out"
     if command.startswith("each "):
         shutil.copytree(source, output, ignore=shutil.ignore_patterns("*.onnx", "*.onnx_data"))
-        for model in sorted(source.glob("*.onnx")):
-            shell(command[5:], in_=model, out=output / model.name, feeds=folder / "feeds" / model.stem)
+        for model in sorted(source.rglob("*.onnx")):
+            shell(command[5:], in_=model, out=output / model.relative_to(source), feeds=folder / "feeds" / model.stem)
     else:
         (scratch / "scratch").mkdir()
         run = shlex.join([sys.executable, script, "run", str(folder.parent), folder.name, str(source)])
