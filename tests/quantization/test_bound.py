@@ -166,7 +166,7 @@ def test_compare_judges_by_the_bounds():
     compare = "compare", "m.onnx", "m.opt.onnx", "--inputs", "samples"
     assert "Centred cosine" in cli(*compare, "-v").output
     assert cli(*compare, "--bound", "cosine=0.99").exit_code == 0
-    strict = cli(*compare, "--bound", "cosine=0.99999")
+    strict = cli(*compare, "--bound", "cosine=0.999999")
     assert (strict.exit_code, "is under 0.999999" in strict.output) == (1, True)
     (measure,) = onnxopt.compare("m.onnx", "m.opt.onnx", inputs="samples", kinds={"*": "scores"}).measures
     assert measure.rows == sum(range(20, 32))
