@@ -1,4 +1,3 @@
-import importlib.util
 import os
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from onnxopt.errors import BackendUnavailableError
 from onnxopt.runtime import ort
 from onnxopt.runtime.settings import EngineOptions
 from onnxopt.targets.tensorrt.runtime.engines import trials
-from tests.tensorrt_support import RealBuilder
+from tests.tensorrt_support import HAS_RTX, RealBuilder
 
 OLD_RUNTIME_DEFECTS = {
     "Einsum<equation=": "Einsum crashes on an empty tensor",
@@ -70,7 +69,7 @@ def own_environment(tmp_path_factory):
 @pytest.fixture(scope="session")
 def builder(tmp_path_factory):
     """TensorRT-RTX's builder, in one process for all the tests that only ask whether a model builds."""
-    if not importlib.util.find_spec("tensorrt_rtx"):
+    if not HAS_RTX:
         pytest.skip("the rtx extra is not installed")
     with trials(EngineOptions(detailed=True)) as trial:
         yield RealBuilder(trial, tmp_path_factory.mktemp("trials"))

@@ -15,7 +15,9 @@ from onnxopt.targets.tensorrt.runtime.kernels import read_layers
 from onnxopt.targets.tensorrt.runtime.profiles import covering
 from tests.support import feeds, parse
 
-needs_rtx = pytest.mark.skipif(not importlib.util.find_spec("tensorrt_rtx"), reason="the rtx extra is not installed")
+HAS_RTX = importlib.util.find_spec("tensorrt_rtx") is not None
+
+needs_rtx = pytest.mark.skipif(not HAS_RTX, reason="the rtx extra is not installed")
 needs_gpu = pytest.mark.skipif(isinstance(find_gpu(), str), reason=f"it runs an engine, and {find_gpu()}")
 needs_no_gpu = pytest.mark.skipif(not isinstance(find_gpu(), str), reason="it is about machines without a GPU")
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 import onnxopt
 from tests.examples import cli, run
 from tests.releases import record
-from tests.tensorrt_support import needs_rtx
+from tests.tensorrt_support import HAS_RTX, needs_rtx
 
 RELEASES = sorted(path for path in Path(__file__).parent.iterdir() if path.name.isdigit())
 
@@ -49,7 +48,7 @@ def test_the_json_has_every_field_that_it_had(offered, command, tmp_path):
     arguments = (word.format(scratch=tmp_path) for word in record.COMMANDS[command].split())
     report = json.loads(cli(*arguments, "--json").stdout)
     on_this_machine = (".environment.", ".tuning.untuned.")  # these have a value only with TensorRT
-    if not find_spec("tensorrt_rtx"):
+    if not HAS_RTX:
         on_this_machine += (".gain.kernels_", ".gain.fused_attention_")  # its builder counts these
     wanted = {path.partition(":")[0] if path.startswith(on_this_machine) else path for path in offered["json"][command]}
     assert report["schema"] == 1
